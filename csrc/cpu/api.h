@@ -1,0 +1,101 @@
+// What the bindings hand to the kernels. Python has checked every size; all arrays are contiguous.
+//
+// The kernel sources are compiled once per instruction set. They must not instantiate standard-library
+// code: the linker keeps one copy of an inline function, and it might be the AVX-512 one.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+namespace freqdg {
+
+using Index = std::int64_t;
+
+enum class Dtype : int { kFloat32, kBFloat16, kFloat16 };
+
+// One decimation-in-frequency pass: butterflies of `radix` elements that lie `span` apart.
+struct FftStage {
+  Index radix, span;
+  const float* twiddles;  // [span, radix - 1, 2]
+  const float* roots;     // [radix, 2], for a prime radix that has no codelet
+};
+
+// The last stage has span 1 and a codelet. Frequency k comes out at index position[k].
+struct FftPlan {
+  Index length, stage_count, largest_radix;
+  const FftStage* stages;
+  const Index* position;
+};
+
+// The radices that have a codelet.
+#define FREQDG_RADICES(F) F(1) F(2) F(3) F(4) F(5) F(6) F(7) F(8) F(10) F(12) F(14) F(16)
+
+// out = filter(x, mask) when grad is null. Otherwise out is the gradient of x, and it or mask_grad may be null.
+struct FilterArgs {
+  Dtype dtype;
+  Index batch, groups, height, width, channels;
+  const void *x, *grad;  // [batch, groups, height, width, channels]
+  const float* mask;     // [groups, height, width / 2 + 1, channels, 2]
+  void* out;
+  float* mask_grad;
+  const FftPlan *height_plan, *width_plan;
+};
+
+// Forward (grad is null) writes out, vectors and values. Backward reads the last two and writes out.
+struct ProjectArgs {
+  Dtype dtype;
+  Index batch, rows, columns, parts, rank;  // rank < columns <= rows; parts is 2 for complex, 1 for real
+  const void *x, *grad;                     // [batch, rows, columns, parts]
+  void* out;
+  double* vectors;  // [batch, columns, columns, parts], right singular vectors as columns
+  double* values;   // [batch, columns], singular values, descending
+  double tie, noise;
+};
+
+// Pooling when weight is null, else classification. Forward (grad is null) writes out and inverse_norm.
+// Backward reads them and fills the gradients that are not null; a_grad and b_grad must start at zero.
+struct BilinearArgs {
+  Dtype dtype;
+  Index batch, channels_a, channels_b, positions, classes;
+  double eps;
+  const void *a, *b;    // [batch, channels, positions]
+  const float* weight;  // [classes, channels_a, channels_b]
+  const void* grad;     // like out
+  void* out;            // [batch, channels_a, channels_b] in dtype, or [batch, classes] in float32
+  float* inverse_norm;  // [batch]
+  float *a_grad, *b_grad, *weight_grad;
+};
+
+// Threads and memory for one call.
+class Runtime {
+ public:
+  using Body = void (*)(Index begin, Index end, void* context);
+  using ParallelFor = std::int32_t (*)(Index begin, Index end, Index grain, Body body, void* context);
+
+  Runtime(ParallelFor parallel_for, Index threads);
+  ~Runtime();
+  Runtime(const Runtime&) = delete;
+  Runtime& operator=(const Runtime&) = delete;
+
+  // Uninitialised, aligned to 64 bytes, valid until the call ends. Not for use inside a task.
+  void* allocate(Index bytes);
+  void run(Index tasks, Body body, void* context) const;
+
+  const Index threads;
+
+ private:
+  const ParallelFor parallel_for_;
+  std::size_t used_ = 0;
+};
+
+#define FREQDG_DECLARE_KERNELS(isa)                    \
+  namespace isa {                                      \
+  void spectral_filter(const FilterArgs&, Runtime&);   \
+  void low_rank_project(const ProjectArgs&, Runtime&); \
+  void bilinear(const BilinearArgs&, Runtime&);        \
+  }
+FREQDG_DECLARE_KERNELS(baseline)
+FREQDG_DECLARE_KERNELS(avx2)
+FREQDG_DECLARE_KERNELS(avx512)
+
+}  // namespace freqdg

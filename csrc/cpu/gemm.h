@@ -1,0 +1,92 @@
+// Register-tiled real matrix products for operands that are already in cache.
+#pragma once
+
+#include "parallel.h"
+
+namespace freqdg::FREQDG_ISA {
+
+// The accumulators, one row of b and one broadcast fill the register file.
+constexpr int kGemmRows = 6;
+constexpr int kGemmVectors = kVectorBytes == 64 ? 4 : 2;
+
+// The left operand is only ever broadcast, so any strides do.
+template <class T>
+struct Strided {
+  const T* data;
+  Index row_stride, column_stride;
+};
+
+template <int Rows, int Vectors, class T>
+void gemm_tile(Index depth, Strided<T> a, const T* b, Index ldb, T* c, Index ldc, bool accumulate) {
+  Vector<T> total[Rows][Vectors] = {};
+  for (Index k = 0; k < depth; ++k, a.data += a.column_stride, b += ldb) {
+    Vector<T> row[Vectors];
+    unroll<Vectors>([&](auto v) FREQDG_LAMBDA { row[v] = load(b + v * kLanesOf<T>); });
+    unroll<Rows>([&](auto r) FREQDG_LAMBDA {
+      const Vector<T> factor = splat(a.data[r * a.row_stride]);
+      unroll<Vectors>([&](auto v) FREQDG_LAMBDA { total[r][v] += factor * row[v]; });
+    });
+  }
+  unroll<Rows>([&](auto r) FREQDG_LAMBDA {
+    unroll<Vectors>([&](auto v) FREQDG_LAMBDA {
+      T* to = c + r * ldc + v * kLanesOf<T>;
+      store(to, accumulate ? total[r][v] + load(to) : total[r][v]);
+    });
+  });
+}
+
+// c[rows, columns] = (or +=) a[rows, depth] b[depth, columns]. Rows of b and c are padded to whole vectors.
+template <class T>
+void gemm(Index rows, Index columns, Index depth, Strided<T> a, const T* b, Index ldb, T* c, Index ldc,
+          bool accumulate = false) {
+  const Index vectors = ceil_div(columns, kLanesOf<T>), tiles = ceil_div(rows, kGemmRows);
+  const Index height = rows / tiles, taller = rows % tiles;  // even heights: a one-row remainder would crawl
+  for (Index v = 0; v < vectors; v += kGemmVectors) {
+    with_constant<kGemmVectors>(min<Index>(vectors - v, kGemmVectors), [&](auto width) FREQDG_LAMBDA {
+      for (Index tile = 0, row = 0; tile < tiles; ++tile) {
+        with_constant<kGemmRows>(height + (tile < taller), [&](auto count) FREQDG_LAMBDA {
+          const Strided<T> block{a.data + row * a.row_stride, a.row_stride, a.column_stride};
+          const Index column = v * kLanesOf<T>;
+          gemm_tile<count, width>(depth, block, b + column, ldb, c + row * ldc + column, ldc, accumulate);
+        });
+        row += height + (tile < taller);
+      }
+    });
+  }
+}
+
+template <int Rows, int Columns>
+void row_products_tile(Index depth, const float* a, const float* b, Index stride, double* c, Index ldc) {
+  Floats total[Rows][Columns] = {};
+  for (Index k = 0; k < depth; k += kLanes) {
+    Floats other[Columns];
+    unroll<Columns>([&](auto j) FREQDG_LAMBDA { other[j] = load(b + j * stride + k); });
+    unroll<Rows>([&](auto i) FREQDG_LAMBDA {
+      const Floats row = load(a + i * stride + k);
+      unroll<Columns>([&](auto j) FREQDG_LAMBDA { total[i][j] += row * other[j]; });
+    });
+  }
+  unroll<Rows>([&](auto i) FREQDG_LAMBDA {
+    unroll<Columns>([&](auto j) FREQDG_LAMBDA { c[i * ldc + j] += sum(total[i][j]); });
+  });
+}
+
+// c[rows, columns] += a[rows, depth] b[columns, depth]^T, for a long depth in whole vectors.
+inline void add_row_products(Index rows, Index columns, Index depth, const float* a, const float* b, Index stride,
+                             double* c) {
+  const Index row_tiles = ceil_div(rows, kGemmRows), column_tiles = ceil_div(columns, kGemmVectors);
+  for (Index column_tile = 0; column_tile < column_tiles; ++column_tile) {
+    const Range j = share(columns, column_tiles, column_tile);
+    for (Index row_tile = 0; row_tile < row_tiles; ++row_tile) {
+      const Range i = share(rows, row_tiles, row_tile);
+      with_constant<kGemmVectors>(j.size(), [&](auto width) FREQDG_LAMBDA {
+        with_constant<kGemmRows>(i.size(), [&](auto height) FREQDG_LAMBDA {
+          row_products_tile<height, width>(depth, a + i.begin * stride, b + j.begin * stride, stride,
+                                           c + i.begin * columns + j.begin, columns);
+        });
+      });
+    }
+  }
+}
+
+}  // namespace freqdg::FREQDG_ISA

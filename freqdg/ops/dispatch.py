@@ -1,0 +1,130 @@
+"""Which back end serves a call.
+
+A back end of an op is a module with `forward` and `backward`. The accelerated ones add `declines`, which returns
+the reason that they cannot serve the given arguments, or None, and may add `is_slow`, which only `auto` asks.
+"""
+
+import os
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cache
+from importlib import import_module
+from importlib.util import find_spec
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from freqdg.ops.native import engine
+
+BACKENDS = ("auto", "reference", "native", "triton")
+KERNEL_DTYPES = frozenset({torch.float32, torch.bfloat16, torch.float16, torch.complex64, torch.complex32})
+
+_PACKAGES = {"reference": "freqdg.ops.reference", "native": "freqdg.ops.native", "triton": "freqdg.kernels"}
+_FASTEST_FIRST = {"cpu": ("native",), "cuda": ("native", "triton")}
+
+Observer = Callable[[str, str, tuple[Any, ...]], None]
+_observers: list[Observer] = []
+
+
+class BackendError(RuntimeError):
+    """A back end that was asked for by name cannot serve the call."""
+
+
+class _Choice(threading.local):
+    def __init__(self) -> None:
+        self.name: str | None = None
+
+
+_choice = _Choice()
+
+
+def _checked(name: str, source: str) -> str:
+    if name not in BACKENDS:
+        raise ValueError(f"{source} is {name!r}; it must be one of {', '.join(BACKENDS)}")
+    return name
+
+
+@contextmanager
+def backend(name: str) -> Iterator[None]:
+    """Serve this thread's ops with `"auto"`, `"reference"`, `"native"` or `"triton"`.
+
+    A named back end that cannot serve a call raises `BackendError`. A backward uses the back end of its forward.
+    """
+    previous, _choice.name = _choice.name, _checked(name, "the back end")
+    try:
+        yield
+    finally:
+        _choice.name = previous
+
+
+def requested() -> str:
+    """The innermost `backend` block's name, else `FREQDG_BACKEND`, else `"auto"`."""
+    return _choice.name or _checked(os.environ.get("FREQDG_BACKEND") or "auto", "FREQDG_BACKEND")
+
+
+@contextmanager
+def observe(observer: Observer) -> Iterator[None]:
+    """Call `observer(op, back end, arguments)` for each op that runs, on any thread."""
+    _observers.append(observer)
+    try:
+        yield
+    finally:
+        _observers.remove(observer)
+
+
+@cache
+def implementation(name: str, module: str) -> ModuleType:
+    return import_module(f"{_PACKAGES[name]}.{module}")
+
+
+@cache
+def _triton_declines(device: torch.device) -> str | None:
+    if find_spec("triton") is None:
+        return "Triton is not installed"
+    from freqdg.kernels.common import INTERPRETED
+
+    if device.type == "cpu" and INTERPRETED:
+        return None
+    if device.type != "cuda":
+        return f"it needs CUDA tensors (or CPU tensors under TRITON_INTERPRET=1), and these are on {device}"
+    if torch.version.hip or torch.cuda.get_device_capability(device) < (8, 0):
+        return f"it needs an NVIDIA GPU from Ampere on, and this is a {torch.cuda.get_device_name(device)}"
+    return None
+
+
+def _declines(name: str, module: str, arguments: tuple[Any, ...]) -> str | None:
+    first: Tensor = arguments[0]
+    if first.dtype not in KERNEL_DTYPES:
+        return f"it has no {first.dtype} kernel"
+    if name == "native" and first.is_cpu:
+        reason = engine.unavailable()
+    elif name == "native" and not first.is_cuda:
+        reason = f"it needs CPU or CUDA tensors, and these are on {first.device}"
+    else:  # the CUDA solver sits between Triton's products
+        reason = _triton_declines(first.device)
+    return reason or implementation(name, module).declines(*arguments)
+
+
+def _fastest(module: str, arguments: tuple[Any, ...]) -> str:
+    for name in _FASTEST_FIRST.get(arguments[0].device.type, ()):
+        if _declines(name, module, arguments) is None:
+            is_slow = getattr(implementation(name, module), "is_slow", None)
+            if not (is_slow and is_slow(*arguments)):
+                return name
+    if arguments[0].is_cpu and engine.unavailable():
+        engine.warn_unaccelerated()
+    return "reference"
+
+
+def select(op: str, module: str, name: str, arguments: tuple[Any, ...]) -> str:
+    """Resolve `name` for a call. It depends on shapes, dtypes and device alone, so a backward gets the same answer."""
+    if _checked(name, "the back end") == "auto":
+        name = _fastest(module, arguments)
+    elif name != "reference" and (reason := _declines(name, module, arguments)):
+        raise BackendError(f"{op}: the {name} back end cannot serve this call: {reason}")
+    for observer in _observers:
+        observer(op, name, arguments)
+    return name

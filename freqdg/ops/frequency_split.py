@@ -1,0 +1,29 @@
+"""An image's low and high frequencies."""
+
+import torch
+from torch import Tensor
+
+from freqdg.ops.checks import REAL, check_tensor
+from freqdg.ops.reference import working_dtype
+from freqdg.ops.spectral_filter import spectral_filter
+
+
+def low_band(height: int, width: int, radius: float, device: torch.device) -> Tensor:
+    """Which entries of the half spectrum, `[height, width // 2 + 1]`, have `|u| <= radius` and `|v| <= radius`."""
+    rows, columns = torch.arange(height, device=device), torch.arange(width // 2 + 1, device=device)
+    return (torch.minimum(rows, height - rows) <= radius)[:, None] & (columns <= radius)
+
+
+def frequency_split(images: Tensor, radius: float) -> tuple[Tensor, Tensor]:
+    """`(low, high)` of `images`, `[..., height, width]`.
+
+    `low` keeps the frequencies with `|u| <= radius` and `|v| <= radius`, and `high = images - low`.
+    """
+    check_tensor("images", images, REAL, least_dims=2)
+    if not isinstance(radius, (int, float)) or not radius >= 0:
+        raise ValueError(f"radius is {radius!r}; it must be a number, 0 or more")
+    # `high` is a small difference, so `low` must not be rounded to half precision first.
+    wide = images.to(working_dtype(images.dtype))
+    band = low_band(images.shape[-2], images.shape[-1], radius, images.device).to(wide.dtype)
+    low = spectral_filter(wide, torch.stack([band, torch.zeros_like(band)], -1))
+    return low.to(images.dtype), (wide - low).to(images.dtype)

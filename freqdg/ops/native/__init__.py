@@ -1,0 +1,1 @@
+"""Launchers of the compiled kernels. They get checked, contiguous, non-empty tensors, and allocate the results."""

@@ -1,0 +1,36 @@
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from freqdg.ops.native import engine
+
+
+def declines(a: Tensor, *_: Any) -> str | None:
+    return engine.cpu_only(a)
+
+
+def _call(a: Tensor, b: Tensor, weight: Tensor | None, eps: float, *tensors: Tensor | None) -> None:
+    sizes = (a.shape[0], a.shape[1], b.shape[1], a.shape[2], 0 if weight is None else weight.shape[0])
+    engine.current().bilinear(
+        torch.get_num_threads(), engine.DTYPE_CODES[a.dtype], *sizes, eps, *engine.addresses(a, b, weight, *tensors)
+    )
+
+
+def forward(a: Tensor, b: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
+    weight, eps = rest if len(rest) == 2 else (None, *rest)
+    batch = a.shape[0]
+    out = a.new_empty(batch, a.shape[1] * b.shape[1]) if weight is None else weight.new_empty(batch, weight.shape[0])
+    inverse_norm = a.new_empty(batch, dtype=torch.float32)
+    _call(a, b, weight, eps, None, out, inverse_norm, None, None, None)
+    return out, inverse_norm
+
+
+def backward(grad: Tensor, a: Tensor, b: Tensor, *rest: Any) -> tuple[Tensor | None, ...]:
+    weight, out, inverse_norm, eps, needs = rest if len(rest) == 5 else (None, *rest)
+    a_grad = torch.zeros_like(a, dtype=torch.float32) if needs[0] else None
+    b_grad = torch.zeros_like(b, dtype=torch.float32) if needs[1] else None
+    weight_grad = torch.empty_like(weight) if weight is not None and needs[2] else None
+    _call(a, b, weight, eps, grad, out, inverse_norm, a_grad, b_grad, weight_grad)
+    input_grads = [None if g is None else g.to(a.dtype) for g in (a_grad, b_grad)]
+    return (*input_grads, weight_grad)[: len(needs)]

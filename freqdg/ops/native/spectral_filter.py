@@ -1,0 +1,45 @@
+from collections.abc import Sequence
+from functools import lru_cache
+
+import torch
+from torch import Tensor
+
+from freqdg.ops.native import engine
+
+# A prime factor above 7 costs its square. Past this one, the reference's Bluestein transform is faster.
+_LARGEST_QUICK_PRIME = 256
+
+
+@lru_cache(maxsize=256)
+def _is_quick(length: int) -> bool:
+    for factor in range(2, _LARGEST_QUICK_PRIME):
+        while length % factor == 0:
+            length //= factor
+    return length == 1
+
+
+def declines(x: Tensor, mask: Tensor) -> str | None:
+    return engine.cpu_only(x)
+
+
+def is_slow(x: Tensor, mask: Tensor) -> bool:
+    return not (_is_quick(x.shape[2]) and _is_quick(x.shape[3]))
+
+
+def _call(x: Tensor, *tensors: Tensor | None) -> None:
+    engine.current().spectral_filter(
+        torch.get_num_threads(), engine.DTYPE_CODES[x.dtype], *x.shape, *engine.addresses(x, *tensors)
+    )
+
+
+def forward(x: Tensor, mask: Tensor) -> Tensor:
+    out = torch.empty_like(x)
+    _call(x, None, mask, out, None)
+    return out
+
+
+def backward(grad: Tensor, x: Tensor, mask: Tensor, needs: Sequence[bool]) -> tuple[Tensor | None, Tensor | None]:
+    x_grad = torch.empty_like(x) if needs[0] else None
+    mask_grad = torch.empty_like(mask) if needs[1] else None
+    _call(x, grad, mask, x_grad, mask_grad)
+    return x_grad, mask_grad

@@ -1,0 +1,99 @@
+"""FFT, complex mask, inverse FFT."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from freqdg.ops import dispatch
+from freqdg.ops.checks import COMPLEX, REAL, as_integer, check_matches, check_same_device, check_tensor
+from freqdg.ops.reference import working_dtype
+from freqdg.ops.registration import Layouts, Signature, register
+
+# Fewer trailing channels than this would leave most lanes idle, so they are moved to the front instead.
+_FEWEST_CHANNELS = 8
+
+
+def _describe(x: Tensor, mask: Tensor) -> Layouts:
+    check_tensor("x", x, REAL)
+    if x.ndim != 5:
+        raise ValueError(f"x has shape {list(x.shape)}; it must be [batch, groups, height, width, channels]")
+    _, groups, height, width, channels = x.shape
+    check_matches("mask", mask, (groups, height, width // 2 + 1, channels, 2), working_dtype(x.dtype), x.device)
+    return [(x.shape, x.dtype)]
+
+
+_op = register(Signature("spectral_filter", "spectral_filter", ("x", "mask"), ("out",), _describe, slice(0), (), "mask"))
+
+
+def _axes(x: Tensor, dim: Sequence[int]) -> tuple[int, int]:
+    """`dim` as negative axes."""
+    if not isinstance(dim, (tuple, list)) or len(dim) != 2:
+        raise ValueError(f"dim is {dim!r}; it must be a pair of axes")
+    first, second = as_integer("dim", dim[0]), as_integer("dim", dim[1])
+    if not (-x.ndim <= first < x.ndim and -x.ndim <= second < x.ndim) or (first - second) % x.ndim == 0:
+        raise ValueError(f"dim is {dim!r}; it must be two different axes of x, which has shape {list(x.shape)}")
+    if x.shape[first] == 0 or x.shape[second] == 0:
+        raise ValueError(f"x has shape {list(x.shape)}; its lengths on dim {dim!r} must be at least 1")
+    return first % x.ndim - x.ndim, second % x.ndim - x.ndim
+
+
+def _broadcast(x: Tensor, mask: Tensor, axes: tuple[int, int]) -> tuple[Tensor, Tensor]:
+    """Gives x and the (real-form) mask the same axes, expanding x where the mask is larger."""
+    rank = max(x.ndim, mask.ndim - 1)
+    shape = [1] * (rank - x.ndim) + list(x.shape)
+    mask_shape = [1] * (rank + 1 - mask.ndim) + list(mask.shape[:-1])
+    for axis in range(-rank, 0):
+        size = shape[axis] // 2 + 1 if axis == axes[1] else shape[axis]
+        if mask_shape[axis] == size or mask_shape[axis] == 1:
+            continue
+        if size != 1 or axis in axes:
+            spectrum = [n // 2 + 1 if i - x.ndim == axes[1] else n for i, n in enumerate(x.shape)]
+            raise ValueError(
+                f"mask has complex shape {list(mask.shape[:-1])}; it must broadcast against {spectrum}, "
+                f"the half spectrum of x {list(x.shape)}"
+            )
+        shape[axis] = mask_shape[axis]
+    return (x if shape == list(x.shape) else x.expand(shape)), mask.reshape(*mask_shape, 2)
+
+
+def _filter_adjacent(x: Tensor, mask: Tensor, axis: int) -> Tensor:
+    """Filters axes `axis` and `axis + 1`. Leading axes are the batch until the mask starts to vary along them."""
+    shared = 0
+    while shared < axis and mask.shape[shared] == 1:
+        shared += 1
+    height, width = x.shape[axis], x.shape[axis + 1]
+    groups, channels = math.prod(x.shape[shared:axis]), math.prod(x.shape[axis + 2 :])
+    full = (*mask.shape[:shared], *x.shape[shared:axis], height, width // 2 + 1, *x.shape[axis + 2 :], 2)
+    if mask.shape != full:
+        mask = mask.expand(full)
+    out = _op(
+        x.reshape(math.prod(x.shape[:shared]), groups, height, width, channels),
+        mask.reshape(groups, height, width // 2 + 1, channels, 2),
+        dispatch.requested(),
+    )
+    return out.view(x.shape)
+
+
+def spectral_filter(x: Tensor, mask: Tensor, dim: Sequence[int] = (-2, -1)) -> Tensor:
+    """`irfft2(rfft2(x, dim=dim) * mask, s=<x's sizes on dim>, dim=dim)`, fused, in `x`'s dtype.
+
+    Args:
+        x: real, with at least two axes.
+        mask: complex, or real with a last axis of 2; it broadcasts against the half spectrum.
+        dim: the two axes to transform. The second is the halved one.
+    """
+    check_tensor("x", x, REAL, least_dims=2)
+    check_tensor("mask", mask, REAL + COMPLEX)
+    check_same_device("mask", mask, "x", x)
+    first, second = _axes(x, dim)
+    if mask.is_complex():
+        mask = torch.view_as_real(mask.resolve_conj())
+    elif mask.ndim == 0 or mask.shape[-1] != 2:
+        raise ValueError(f"mask is real with shape {list(mask.shape)}; it must be complex or have a last axis of 2")
+    x, mask = _broadcast(x, mask.to(working_dtype(x.dtype)), (first, second))
+    if second == first + 1 and (second == -1 or math.prod(x.shape[second + 1 :]) >= _FEWEST_CHANNELS):
+        return _filter_adjacent(x, mask, x.ndim + first)
+    x, mask = x.movedim((first, second), (-2, -1)), mask.movedim((first - 1, second - 1), (-3, -2))
+    return _filter_adjacent(x, mask, x.ndim - 2).movedim((-2, -1), (first, second)).contiguous()

@@ -1,0 +1,74 @@
+"""What the kernels share: the precision of tensor-core products, and launch arithmetic."""
+
+from contextlib import AbstractContextManager
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+INTERPRETED = bool(triton.knobs.runtime.interpret)
+_INTERPRETED = tl.constexpr(INTERPRETED)
+
+# About four programs for each of an H100's multiprocessors. A constant, so that sums split alike on every GPU.
+ENOUGH_PROGRAMS = 528
+
+
+def precision_for(dtype: torch.dtype) -> str:
+    """bfloat16 keeps its own products. float16 takes TF32's: the same digits, and float32's range."""
+    if dtype == torch.bfloat16:
+        return "bf16"
+    return "tf32" if dtype == torch.float16 or torch.backends.cuda.matmul.fp32_precision == "tf32" else "tf32x3"
+
+
+def operand_dtype(dtype: torch.dtype) -> torch.dtype:
+    """How intermediates that feed products are stored."""
+    return torch.bfloat16 if dtype == torch.bfloat16 else torch.float32
+
+
+def on_device_of(x: Tensor) -> AbstractContextManager[None]:
+    """Triton launches on the current device, which need not be the tensor's."""
+    return torch.cuda.device(x.device.index if x.is_cuda else -1)
+
+
+def cdiv(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def power_of_two(n: int, least: int = 1) -> int:
+    return max(1 << (n - 1).bit_length(), least)
+
+
+def split(count: int, programs: int) -> tuple[int, int]:
+    """Cuts a loop of `count` steps, run by `programs` programs, to fill the GPU: (pieces, steps in each)."""
+    steps = cdiv(count, cdiv(ENOUGH_PROGRAMS, programs))
+    return cdiv(count, steps), steps
+
+
+@triton.jit
+def _rounded(x: tl.tensor, DROPPED_BITS: tl.constexpr) -> tl.tensor:
+    x = x.to(tl.float32)
+    bits = (x.to(tl.int32, bitcast=True) + (1 << (DROPPED_BITS - 1))) & -(1 << DROPPED_BITS)
+    return tl.where(x == x, bits.to(tl.float32, bitcast=True), x)
+
+
+@triton.jit
+def dot(a: tl.tensor, b: tl.tensor, total: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
+    """total + a b in float32; `total` may be None. The interpreter loses the same digits here as a GPU."""
+    if PRECISION == "tf32x3":
+        total = tl.dot(a.to(tl.float32), b.to(tl.float32), total, input_precision="tf32x3")
+    elif PRECISION == "tf32":  # tensor cores truncate, and that bias would add up over the stages
+        total = tl.dot(_rounded(a, 13), _rounded(b, 13), total, input_precision="tf32")
+    elif _INTERPRETED:  # the interpreter has no bfloat16 product
+        total = tl.dot(_rounded(a, 16), _rounded(b, 16), total, input_precision="ieee")
+    else:
+        total = tl.dot(a.to(tl.bfloat16), b.to(tl.bfloat16), total)
+    return total
+
+
+@triton.jit
+def store(pointer: tl.tensor, value: tl.tensor, mask: tl.tensor) -> None:
+    """Stores float32 in the pointer's type, rounded to nearest."""
+    if _INTERPRETED and pointer.dtype.element_ty == tl.bfloat16:  # the interpreter would truncate
+        value = _rounded(value, 16)
+    tl.store(pointer, value.to(pointer.dtype.element_ty), mask)
