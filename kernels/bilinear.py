@@ -65,7 +65,12 @@ def _sum_parts(at: tl.tensor, inside: tl.tensor, parts: tl.tensor, stride: tl.te
 
 @triton.jit(do_not_specialize=["padded_batch", "parts"])
 def _normalise(
-    sums: tl.tensor, logits: tl.tensor, inverse_norm: tl.tensor, padded_batch: tl.tensor, parts: tl.tensor, K: tl.constexpr
+    sums: tl.tensor,
+    logits: tl.tensor,
+    inverse_norm: tl.tensor,
+    padded_batch: tl.tensor,
+    parts: tl.tensor,
+    K: tl.constexpr,
 ) -> None:
     """One program finishes one sample."""
     sample, span = tl.program_id(0).to(tl.int64), tl.arange(0, 16)

@@ -82,7 +82,9 @@ def outer_product(
     m = tl.zeros((left.shape[0], left.shape[1], right.shape[1]), tl.float32)
     for start in range(0, PADDED_P, BLOCK_P):
         p = start + tl.arange(0, BLOCK_P)
-        m = dot(tl.load(left[:, :, None] + p[None, None, :]), tl.load(right[:, None, :] + p[None, :, None]), m, PRECISION)
+        m = dot(
+            tl.load(left[:, :, None] + p[None, None, :]), tl.load(right[:, None, :] + p[None, :, None]), m, PRECISION
+        )
     return m
 
 

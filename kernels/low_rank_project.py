@@ -29,7 +29,11 @@ def _tile_of(ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> tuple[tl.tensor, tl.t
     DOWN: tl.constexpr = (ROWS + TILE - 1) // TILE
     ACROSS: tl.constexpr = (COLUMNS + TILE - 1) // TILE
     program, span = tl.program_id(0), tl.arange(0, TILE)
-    return (program // (DOWN * ACROSS)).to(tl.int64), program // ACROSS % DOWN * TILE + span, program % ACROSS * TILE + span
+    return (
+        (program // (DOWN * ACROSS)).to(tl.int64),
+        program // ACROSS % DOWN * TILE + span,
+        program % ACROSS * TILE + span,
+    )
 
 
 @triton.jit
@@ -201,7 +205,9 @@ def backward(
     x, grad, vectors = _real(x), _real(grad), _real(vectors)
     with on_device_of(x):
         _rotate[_grid(batch, m, width)](x, grad, vectors, values, rotated, m, width, parts, num_stages=2)
-        _lift[_grid(batch, width, kept)](rotated, vectors, values, lifted, m, width, kept, parts, TIE, NOISE, num_stages=2)
+        _lift[_grid(batch, width, kept)](
+            rotated, vectors, values, lifted, m, width, kept, parts, TIE, NOISE, num_stages=2
+        )
         _project[_grid(batch, m, width)](
             x, grad, vectors, values, lifted, _real(x_grad), m, width, kept, parts, num_stages=2
         )

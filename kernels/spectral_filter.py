@@ -60,7 +60,9 @@ def _grid_spectrum(
     """[channels, width, 16] to [channels, 8, width, 2]"""
     x = tl.load(pointers, inside, 0.0)
     columns = dot(tl.reshape(x, (x.shape[0] * x.shape[1], 16)), height_table, None, PRECISION)
-    return transform(tl.permute(tl.reshape(columns, (x.shape[0], x.shape[1], 8, 2)), 0, 2, 1, 3), width_table, PRECISION)
+    return transform(
+        tl.permute(tl.reshape(columns, (x.shape[0], x.shape[1], 8, 2)), 0, 2, 1, 3), width_table, PRECISION
+    )
 
 
 @triton.jit(do_not_specialize=["batch", "steps"])
@@ -99,7 +101,9 @@ def _filter_grid(
             result = dot(columns, tl.trans(height_table), None, PRECISION) * (16 * BLOCK_W)
             store(out + start + offsets, tl.reshape(result, (BLOCK_C, BLOCK_W, 16)), inside)
     if sums is not None:
-        _store_sums(sums + (piece * groups + group) * ((H // 2 + 1) * W * C * 2), (h * W + w) * C + c, total, in_spectrum)
+        _store_sums(
+            sums + (piece * groups + group) * ((H // 2 + 1) * W * C * 2), (h * W + w) * C + c, total, in_spectrum
+        )
 
 
 @triton.jit
@@ -138,7 +142,9 @@ def _line_spectrum(
     twiddle_re: tl.tensor, twiddle_im: tl.tensor, PART: tl.constexpr, PRECISION: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     """[lines, n2, n1] to [lines, k1, k2, 2], where position n1 N2 + n2 and frequency k1 + N1 k2."""
-    x = transform(tl.join(tl.load(pointers, inside, 0.0), tl.load(pointers + PART, inside, 0.0)), first_table, PRECISION)
+    x = transform(
+        tl.join(tl.load(pointers, inside, 0.0), tl.load(pointers + PART, inside, 0.0)), first_table, PRECISION
+    )
     if x.shape[1] > 1:
         x = transform(tl.permute(multiply(x, twiddle_re, twiddle_im), 0, 2, 1, 3), second_table, PRECISION)
     return x

@@ -1,0 +1,7 @@
+"""FAMLP, FFDI and their backbones."""
+
+from freqdg.models.factory import ModelSpec, build_model, create_model
+from freqdg.models.famlp import add_fourier_filters
+from freqdg.models.ffdi import FFDI
+
+__all__ = ["FFDI", "ModelSpec", "add_fourier_filters", "build_model", "create_model"]

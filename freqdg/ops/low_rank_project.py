@@ -21,7 +21,13 @@ def _describe(x: Tensor, rank: int) -> Layouts:
 
 _op = register(
     Signature(
-        "low_rank_project", "low_rank_project", ("x",), ("out", "vectors", "values"), _describe, slice(1, 3), ("int rank",)
+        "low_rank_project",
+        "low_rank_project",
+        ("x",),
+        ("out", "vectors", "values"),
+        _describe,
+        slice(1, 3),
+        ("int rank",),
     )
 )
 

@@ -1,0 +1,1 @@
+"""The methods, the one training loop, run folders and sweeps."""

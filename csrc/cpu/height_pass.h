@@ -1,0 +1,223 @@
+// The filter's real transform down the height, between the user's array and a spectrum (see filter_layout.h).
+//
+// A strip is two real columns of vectors, a and b, transformed as the complex a + ib and then untangled:
+// 2A[k] = Z[k] + conj Z[-k] and 2B[k] = -i (Z[k] - conj Z[-k]). Both columns belong to one sample and channel,
+// so neither NaN nor rounding error crosses those.
+#pragma once
+
+#include "convert.h"
+#include "fft.h"
+#include "filter_layout.h"
+#include "parallel.h"
+
+namespace freqdg::FREQDG_ISA {
+
+// Works on a bundle: consecutive units of one group, whose spectra lie one after another. A grid's strips are
+// taken across the bundle's channels first, so that every row is read and written front to back.
+template <class T>
+class HeightPass {
+ public:
+  HeightPass(const FilterLayout& layout, Index bundle_size, Complex* strip, Complex* spare)
+      : layout_(layout),
+        plan_(*layout.args.height_plan),
+        height_(layout.args.height),
+        width_(layout.args.width),
+        row_stride_(width_ * layout.args.channels),
+        column_stride_(layout.grid ? layout.args.channels : kLanes),
+        columns_(layout.grid ? width_ : ceil_div(width_, kLanes)),
+        ahead_(2 * (bundle_size >= 4 ? kLanes : column_stride_)),
+        strip_(strip),
+        spare_(spare) {}
+
+  // Leaves twice the transform of (scale * data) in `spectra`, and returns the scale.
+  float forward(const T* data, Range bundle, Complex* spectra) const {
+    const float scale = safe_scale(scaled_forward(data, bundle, 1, spectra));
+    if (scale != 1) scaled_forward(data, bundle, scale, spectra);
+    return scale;
+  }
+
+  void inverse(const Complex* spectra, Range bundle, float scale, T* data) const {
+    for_each_strip(bundle, [&](Index column, Index offset, Index spectrum, Index first, Index second) FREQDG_LAMBDA {
+      const bool whole = second >= kLanes;
+      if (whole && in_registers([&](auto h) { short_inverse<h>(spectra + spectrum + column, scale, data + offset); })) {
+        return;
+      }
+      layout_.grid ? tangle_grid(spectra + spectrum, column) : tangle_plane(spectra + spectrum, column);
+      inverse_fft(plan_, strip_, spare_);
+      whole ? store_strip<true>(data + offset, scale, first, second) : store_strip<false>(data + offset, scale, first, second);
+    });
+  }
+
+ private:
+  // body(column, offset in the data, offset of the unit's spectrum, lanes in use in each of the two columns)
+  template <class F>
+  FREQDG_INLINE void for_each_strip(Range bundle, F body) const {
+    const Index channels = layout_.args.channels - layout_.first_channel(bundle.begin);
+    for (Index column = 0; column < columns_; column += 2) {
+      for (Index unit = 0; unit < bundle.size(); ++unit) {
+        const Index first = layout_.grid ? channels - unit * kLanes : width_ - column * kLanes;
+        const Index second = !layout_.grid ? first - kLanes : column + 1 < columns_ ? first : 0;
+        body(column, column * column_stride_ + unit * kLanes, unit * layout_.size, first, second);
+      }
+    }
+  }
+
+  // The usual small grids go from load to untangle without touching memory. body(height as a constant)
+  template <class F>
+  FREQDG_INLINE bool in_registers(F body) const {
+    if (!layout_.grid || (height_ != 7 && height_ != 14)) return false;
+    height_ == 7 ? body(Constant<7>{}) : body(Constant<14>{});
+    return true;
+  }
+
+  __attribute__((noinline)) Ints scaled_forward(const T* data, Range bundle, float scale, Complex* spectra) const {
+    Ints top{};
+    for_each_strip(bundle, [&](Index column, Index offset, Index spectrum, Index first, Index second) FREQDG_LAMBDA {
+      const bool whole = second >= kLanes;
+      const auto fused = [&](auto h) { top = max(top, short_forward<h>(data + offset, scale, spectra + spectrum + column)); };
+      if (whole && in_registers(fused)) return;
+      top = max(top, whole ? load_strip<true>(data + offset, scale, first, second)
+                           : load_strip<false>(data + offset, scale, first, second));
+      fft(plan_, strip_, spare_);
+      layout_.grid ? untangle_grid(column, spectra + spectrum) : untangle_plane(column, spectra + spectrum);
+    });
+    return top;
+  }
+
+  // A strip crosses more rows than the hardware prefetcher follows, so each one fetches for a later strip.
+  FREQDG_INLINE static void prefetch(const T* row, Index column_stride) {
+    __builtin_prefetch(row);
+    __builtin_prefetch(row + column_stride);
+  }
+
+  template <bool Whole>
+  __attribute__((noinline)) Ints load_strip(const T* from, float scale, Index first, Index second) const {
+    const Index row_stride = row_stride_, column_stride = column_stride_, ahead = ahead_;
+    Ints top{};
+    for (Complex *z = strip_, *end = z + height_; z < end; ++z, from += row_stride) {
+      prefetch(from + ahead, column_stride);
+      const Floats a = read(from, Whole ? kLanes : first), b = read(from + column_stride, Whole ? kLanes : second);
+      top = max(top, larger_magnitude((Ints)abs(a), b));
+      z->re = a * scale;
+      z->im = b * scale;
+    }
+    return top;
+  }
+
+  template <bool Whole>
+  __attribute__((noinline)) void store_strip(T* to, float scale, Index first, Index second) const {
+    const Index row_stride = row_stride_, column_stride = column_stride_, ahead = ahead_;
+    for (const Complex *z = strip_, *end = z + height_; z < end; ++z, to += row_stride) {
+      prefetch(to + ahead, column_stride);
+      write(to, z->re * scale, Whole ? kLanes : first);
+      write(to + column_stride, z->im * scale, Whole ? kLanes : second);
+    }
+  }
+
+  FREQDG_INLINE static void untangle(Complex z, Complex mirrored, Complex* to, bool both) {
+    to[0].re = z.re + mirrored.re;
+    to[0].im = z.im - mirrored.im;
+    if (!both) return;
+    to[1].re = z.im + mirrored.im;
+    to[1].im = mirrored.re - z.re;
+  }
+  FREQDG_INLINE static void tangle(Complex a, Complex b, Complex& z, Complex& mirrored) {
+    mirrored.re = a.re + b.im;
+    mirrored.im = b.re - a.im;
+    z.re = a.re - b.im;
+    z.im = b.re + a.im;
+  }
+
+  template <int H>
+  __attribute__((noinline)) Ints short_forward(const T* from, float scale, Complex* to) const {
+    Complex z[H];
+    Ints top{};
+    unroll<H>([&](auto h) FREQDG_LAMBDA {
+      prefetch(from + ahead_, column_stride_);
+      const Floats a = read(from), b = read(from + column_stride_);
+      top = max(top, larger_magnitude((Ints)abs(a), b));
+      z[h] = {a * scale, b * scale};
+      from += row_stride_;
+    });
+    dft(z);
+    unroll<H / 2 + 1>([&](auto k) FREQDG_LAMBDA { untangle(z[k], z[(H - k) % H], to + k * width_, true); });
+    return top;
+  }
+
+  template <int H>
+  __attribute__((noinline)) void short_inverse(const Complex* from, float scale, T* to) const {
+    const Index row_stride = row_stride_, column_stride = column_stride_, ahead = ahead_;
+    Complex z[H];
+    unroll<H / 2 + 1>([&](auto k) FREQDG_LAMBDA { tangle(from[k * width_], from[k * width_ + 1], z[k], z[(H - k) % H]); });
+    inverse_dft(z);
+    unroll<H>([&](auto h) FREQDG_LAMBDA {
+      prefetch(to + ahead, column_stride);
+      write(to, z[h].re * scale);
+      write(to + column_stride, z[h].im * scale);
+      to += row_stride;
+    });
+  }
+
+  Complex& at(Index k) const { return strip_[plan_.position[k]]; }
+  Complex& at_mirror(Index k) const { return at(k == 0 ? 0 : height_ - k); }
+
+  void untangle_grid(Index column, Complex* spectrum) const {
+    for (Index k = 0; k < layout_.half_height; ++k) {
+      untangle(at(k), at_mirror(k), spectrum + k * width_ + column, column + 1 < width_);
+    }
+  }
+
+  void tangle_grid(const Complex* spectrum, Index column) const {
+    for (Index k = 0; k < layout_.half_height; ++k) {
+      const Complex* from = spectrum + k * width_ + column;
+      tangle(from[0], column + 1 < width_ ? from[1] : Complex{}, at(k), at_mirror(k));
+    }
+  }
+
+  // A plane's lanes turn from columns to frequencies here, one square block at a time. The four parts of a
+  // strip's spectrum are A.re, A.im, B.re and B.im.
+  __attribute__((noinline)) void untangle_plane(Index column, Complex* spectrum) const {
+    for (Index line = 0; line < layout_.lines; ++line) {
+      Complex parts[kLanes][2];
+      for (int lane = 0; lane < kLanes; ++lane) {
+        const Index k = min(line * kLanes + lane, layout_.half_height - 1);
+        untangle(at(k), at_mirror(k), parts[lane], true);
+      }
+      for (int part = 0; part < 4; ++part) {
+        const Index w = (column + part / 2) * kLanes, count = width_ - w;
+        if (count <= 0) break;
+        Floats block[kLanes];
+        unroll<kLanes>([&](auto i) FREQDG_LAMBDA { block[i] = reinterpret_cast<const Floats*>(parts[i])[part]; });
+        transpose(block);
+        Floats* to = reinterpret_cast<Floats*>(spectrum + line * width_ + w) + part % 2;
+        unroll<kLanes>([&](auto i) FREQDG_LAMBDA {
+          if (i < count) to[2 * i] = block[i];
+        });
+      }
+    }
+  }
+
+  __attribute__((noinline)) void tangle_plane(const Complex* spectrum, Index column) const {
+    for (Index line = 0; line < layout_.lines; ++line) {
+      Complex parts[kLanes][2];
+      for (int part = 0; part < 4; ++part) {
+        const Index w = (column + part / 2) * kLanes, count = width_ - w;
+        const Floats* from = reinterpret_cast<const Floats*>(spectrum + line * width_ + w) + part % 2;
+        Floats block[kLanes];
+        unroll<kLanes>([&](auto i) FREQDG_LAMBDA { block[i] = i < count ? from[2 * i] : Floats{}; });
+        transpose(block);
+        unroll<kLanes>([&](auto i) FREQDG_LAMBDA { reinterpret_cast<Floats*>(parts[i])[part] = block[i]; });
+      }
+      for (Index lane = 0, k = line * kLanes; lane < kLanes && k < layout_.half_height; ++lane, ++k) {
+        tangle(parts[lane][0], parts[lane][1], at(k), at_mirror(k));
+      }
+    }
+  }
+
+  const FilterLayout& layout_;
+  const FftPlan& plan_;
+  const Index height_, width_, row_stride_, column_stride_, columns_, ahead_;
+  Complex *const strip_, *const spare_;
+};
+
+}  // namespace freqdg::FREQDG_ISA

@@ -1,0 +1,3 @@
+from freqdg.cli import main
+
+raise SystemExit(main())

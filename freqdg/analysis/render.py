@@ -1,0 +1,64 @@
+"""A table as text for a terminal, Markdown, LaTeX or CSV."""
+
+import csv
+import io
+import re
+from collections.abc import Callable, Sequence
+
+from freqdg.analysis.report import Cell, Table
+from freqdg.analysis.text import text_table
+
+_LATEX = {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}"}
+_LATEX |= {"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}", "[": "{[}", "]": "{]}"}
+_LATEX |= {character: f"\\{character}" for character in "&%$#_{}"}
+
+
+def _shown(cell: Cell, plus_minus: str) -> str:
+    if cell.mean is None:
+        return "missing"
+    spread = "" if cell.deviation is None else f" {plus_minus} {cell.deviation:.1f}"
+    partial = f" ({len(cell.values)} of {cell.planned})" if len(cell.values) < cell.planned else ""
+    return f"{cell.mean:.1f}{spread}{partial}"
+
+
+def _grid(table: Table, escape: Callable[[str], str], plus_minus: str = "±") -> list[list[str]]:
+    header = [escape(name) for name in (table.title, *table.columns)]
+    return [header, *([escape(label), *(_shown(c, plus_minus) for c in cells)] for label, cells in table.rows.items())]
+
+
+def _terminal(table: Table) -> str:
+    header, *rows = _grid(table, str)
+    return text_table(header, rows)
+
+
+def _markdown(table: Table) -> str:
+    header, *rows = _grid(table, lambda name: re.sub(r"([\\`*_\[\]<>|&~$])", r"\\\1", name))
+    return "".join(f"| {' | '.join(row)} |\n" for row in [header, ["---", *["---:"] * len(table.columns)], *rows])
+
+
+def _latex(table: Table) -> str:
+    header, *rows = (
+        " & ".join(row) + r" \\" for row in _grid(table, lambda name: name.translate(str.maketrans(_LATEX)), r"$\pm$")
+    )
+    opening = rf"\begin{{tabular}}{{l{'r' * len(table.columns)}}}"
+    return "\n".join([opening, r"\hline", header, r"\hline", *rows, r"\hline", r"\end{tabular}", ""])
+
+
+def _csv(tables: Sequence[Table]) -> str:
+    def text(name: str) -> str:  # a spreadsheet would run it as a formula
+        return f"'{name}" if name.startswith(("=", "+", "-", "@")) else name
+
+    writer = csv.writer(out := io.StringIO(), lineterminator="\n")
+    writer.writerow(["data", "variant", "target", "mean", "deviation", "seeds", "planned_seeds"])
+    for table in tables:
+        for label, cells in table.rows.items():
+            for column, cell in zip(table.columns, cells, strict=True):
+                numbers = ["" if value is None else round(value, 4) for value in (cell.mean, cell.deviation)]
+                writer.writerow([*map(text, (table.title, label, column)), *numbers, len(cell.values), cell.planned])
+    return out.getvalue()
+
+
+def render(tables: Sequence[Table], style: str) -> str:
+    if style == "csv":
+        return _csv(tables)
+    return "\n".join(map({"terminal": _terminal, "markdown": _markdown, "latex": _latex}[style], tables))

@@ -1,0 +1,18 @@
+import io
+from collections.abc import Sequence
+
+import rich.box
+import rich.console
+import rich.table
+import rich.text
+
+
+def text_table(header: Sequence[str], rows: Sequence[Sequence[str]], left: int = 1) -> str:
+    """Never wrapped or cut. The first `left` columns are aligned left and the rest right."""
+    table = rich.table.Table(box=rich.box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    for index, name in enumerate(header):
+        table.add_column(rich.text.Text(name), justify="left" if index < left else "right")
+    for row in rows:
+        table.add_row(*map(rich.text.Text, row))
+    rich.console.Console(file=(out := io.StringIO()), width=10_000, color_system=None).print(table)
+    return out.getvalue()

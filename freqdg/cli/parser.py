@@ -1,0 +1,82 @@
+import argparse
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+from freqdg.ops.dispatch import BACKENDS
+
+_METHODS = ("erm", "fact", "famlp", "ffdi")
+_DATA = "a folder, a CSV manifest, a Parquet file or hf:OWNER/NAME"
+
+
+def _add_device(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--device", help="cpu, cuda or cuda:N (default: the GPU, if there is one)")
+
+
+def _add_training(parser: argparse.ArgumentParser, many: bool) -> None:
+    def axis(name: str, help: str, **options: Any) -> None:
+        names = [name, f"{name}s"] if many else [name]
+        parser.add_argument(*names, help=help, **options, **({"nargs": "+", "action": "extend"} if many else {}))
+
+    parser.add_argument("--data", metavar="PATH", help=f"{_DATA} (default: built-in demonstration digits)")
+    axis("--target", "the domain to leave out" + " (default: each in turn)" * many, metavar="DOMAIN")
+    axis("--method", "default: the recipe's, or ffdi", choices=_METHODS)
+    axis("--seed", f"default: {'0 1 2' if many else '0'}", type=int, metavar="N")
+    parser.add_argument("--backbone", metavar="NAME", help="a timm model, or famlp_b, famlp_digits, digits_cnn, ...")
+    parser.add_argument("--recipe", metavar="NAME|FILE", help="a named recipe or a TOML file; flags override it")
+    parser.add_argument("--steps", type=int, metavar="N")
+    parser.add_argument("--image-size", type=int, metavar="N")
+    parser.add_argument("--batch-size", type=int, metavar="N", help="over all domains and processes")
+    parser.add_argument("--backend", choices=BACKENDS)
+    parser.add_argument(
+        "--set", nargs="+", action="extend", default=[], metavar="KEY=VALUE", help="any key of a recipe"
+    )
+    parser.add_argument("--out", type=Path, metavar="DIR", help="default: a folder under runs/")
+    _add_device(parser)
+
+
+def build_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="freqdg", description="Fused frequency-domain kernels, FAMLP and FFDI.")
+    parser.add_argument("--version", action="version", version=f"freqdg {version('freqdg')}")
+    commands = parser.add_subparsers(dest="command", required=True)
+
+    def command(name: str, module: str, summary: str) -> argparse.ArgumentParser:
+        sub = commands.add_parser(name, help=summary, description=summary)
+        sub.set_defaults(module=module)
+        return sub
+
+    _add_training(command("train", "training", "train with one domain left out; the same command resumes"), many=False)
+    sweep = command("sweep", "training", "train every target, seed and method, then print the table")
+    _add_training(sweep, many=True)
+    sweep.add_argument(
+        "--variant",
+        nargs="+",
+        action="append",
+        metavar="KEY=VALUE",
+        help="one row's own settings; repeat it for more rows",
+    )
+
+    report = command("report", "reporting", "tabulate runs: mean ± deviation over seeds")
+    report.add_argument("folders", nargs="+", type=Path, metavar="DIR")
+    report.add_argument("--format", choices=("terminal", "markdown", "latex", "csv"), default="terminal")
+    report.add_argument("--validation", action="store_true", help="source validation accuracy, for choosing settings")
+
+    evaluate = command("eval", "inference", "score a run's model on each domain of a data set")
+    evaluate.add_argument("run", type=Path, metavar="RUN")
+    evaluate.add_argument("--data", required=True, metavar="PATH", help=_DATA)
+    evaluate.add_argument("--target", metavar="DOMAIN", help="only this domain")
+    evaluate.add_argument(
+        "--skip-unreadable", action="store_true", help="name unreadable images and go on without them"
+    )
+    predict = command("predict", "inference", "classify images with a run's model")
+    predict.add_argument("run", type=Path, metavar="RUN")
+    predict.add_argument("images", nargs="+", type=Path, metavar="IMAGES", help="files or folders")
+
+    data = command("data", "datasets", "show the domains, classes and splits found, and what was ignored")
+    data.add_argument("path", metavar="PATH", help=_DATA)
+    check = command("check", "kernels", "compare each kernel with its reference on this machine, and time both")
+    for sub in (evaluate, predict, check):
+        _add_device(sub)
+    for sub in (evaluate, predict, data):
+        sub.add_argument("--json", action="store_true", help="print JSON")
+    return parser

@@ -1,0 +1,106 @@
+"""What every data layout is read into."""
+
+import hashlib
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO, NamedTuple, Protocol
+
+import numpy as np
+import pyarrow as pa
+
+from freqdg.data.names import Split, name_key, natural_order
+from freqdg.errors import UserError
+
+
+class Entry(NamedTuple):
+    name: str  # what the source opens it by
+    domain: str
+    label: str
+    split: Split = Split.NONE
+
+
+class Source(Protocol):
+    def open(self, name: str) -> IO[bytes]: ...
+
+
+@dataclass(frozen=True)
+class Files:
+    root: Path
+
+    def open(self, name: str) -> IO[bytes]:
+        return (self.root / name).open("rb")
+
+
+@dataclass(frozen=True)
+class Catalog:
+    """One row per image, ordered by domain, class and name, in flat arrays: 600,000 rows take about 40 MB."""
+
+    layout: str
+    source: Source
+    domains: tuple[str, ...]
+    classes: tuple[str, ...]
+    names: pa.Array
+    domain: np.ndarray
+    label: np.ndarray
+    split: np.ndarray
+    ignored: tuple[str, ...]  # each with its reason
+
+    def __len__(self) -> int:
+        return len(self.label)
+
+    def name(self, index: int) -> str:
+        return self.names[index].as_py()
+
+    def counts(self) -> dict[str, dict[str, int]]:
+        """domain -> class -> images, without the classes that a domain lacks"""
+        table = np.zeros((len(self.domains), len(self.classes)), int)
+        np.add.at(table, (self.domain, self.label), 1)
+        return {
+            domain: {name: int(n) for name, n in zip(self.classes, row, strict=True) if n}
+            for domain, row in zip(self.domains, table, strict=True)
+        }
+
+    def fingerprint(self) -> str:
+        """Of file names, domains, labels and splits. Moving the data does not change it."""
+        digest = hashlib.sha256(repr((self.domains, self.classes)).encode())
+        for column in (self.domain, self.label, self.split):
+            digest.update(column.astype("<i4").tobytes())
+        for name in self.names:
+            digest.update(name.as_py().rpartition("/")[2].encode() + b"\0")
+        return digest.hexdigest()[:16]
+
+
+def _numbered(spellings: Iterable[str]) -> tuple[tuple[str, ...], dict[str, int]]:
+    """The distinct names, each in its commonest spelling, and every spelling's number."""
+    counts, chosen = Counter(spellings), {}
+    for spelling in sorted(counts, key=lambda s: (counts[s], s)):
+        chosen[name_key(spelling)] = spelling
+    names = tuple(sorted(chosen.values(), key=natural_order))
+    number = {name_key(name): i for i, name in enumerate(names)}
+    return names, {spelling: number[name_key(spelling)] for spelling in counts}
+
+
+def build_catalog(layout: str, source: Source, entries: Sequence[Entry], ignored: Sequence[str] = ()) -> Catalog:
+    """Labels are numbered over all domains together, so one that lacks a class shifts nothing."""
+    domains, domain_of = _numbered(entry.domain for entry in entries)
+    classes, label_of = _numbered(entry.label for entry in entries)
+    rows: dict[str, tuple[int, int, int]] = {}
+    for name, domain, label, split in entries:
+        row = domain_of[domain], label_of[label]
+        earlier = rows.get(name, (*row, 0))
+        if earlier[:2] != row:
+            raise UserError(
+                f"{name} is listed as {domains[earlier[0]]} / {classes[earlier[1]]} and as {domain} / {label}"
+            )
+        rows[name] = (*row, earlier[2] | int(split))
+        if rows[name][2] & Split.TRAIN.value and rows[name][2] & Split.VALIDATION.value:
+            raise UserError(f"{name} is listed for both training and validation")
+    names = sorted(rows, key=lambda name: (*rows[name][:2], name))
+    columns = np.array([rows[name] for name in names], np.int32).reshape(-1, 3).T
+    try:
+        packed = pa.array(names, pa.large_string())
+    except UnicodeEncodeError as error:
+        raise UserError(f"the file name {error.object!a} is not valid UTF-8; rename it") from error
+    return Catalog(layout, source, domains, classes, packed, columns[0], columns[1], columns[2], tuple(ignored))

@@ -1,0 +1,101 @@
+"""Parquet files with `image`, `domain` and `label` columns, as the Hugging Face hub stores image data sets."""
+
+import io
+import json
+import os
+import re
+import tempfile
+from array import array
+from collections.abc import Sequence
+from pathlib import Path
+from typing import IO, Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+from tqdm import tqdm
+
+from freqdg.data.catalog import Catalog, Entry, build_catalog
+from freqdg.data.names import Split, name_key, split_named
+from freqdg.errors import UserError
+
+_REQUIRED = ("image", "domain", "label")
+
+
+class Spool:
+    """Encoded images in one nameless temporary file: Parquet has no cheap random access, and memory is too small."""
+
+    def __init__(self) -> None:
+        self.file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
+        self.offsets = array("q", [0])
+
+    def add(self, data: bytes, description: str) -> str:
+        self.offsets.append(self.offsets[-1] + self.file.write(data))
+        return f"{description} #{len(self.offsets) - 2:09d}"
+
+    def open(self, name: str) -> IO[bytes]:
+        index = int(name.rpartition("#")[2])
+        start, end = self.offsets[index : index + 2]
+        return io.BytesIO(os.pread(self.file.fileno(), end - start, start))
+
+
+def _class_names(schema: pa.Schema, column: str) -> list[str] | None:
+    features = json.loads((schema.metadata or {}).get(b"huggingface", b"{}")).get("info", {}).get("features", {})
+    return features.get(column, {}).get("names")
+
+
+def _text(value: Any, names: list[str] | None, what: str) -> str:
+    if isinstance(value, float) and value.is_integer():
+        value = int(value)
+    if (
+        not isinstance(value, (int, str))
+        or value == ""
+        or (isinstance(value, int) and not 0 <= value < len(names or range(2**31)))
+    ):
+        raise UserError(f"{what} is {value!r}; it must be a name or a class number")
+    return names[value] if names and isinstance(value, int) else str(value).strip()
+
+
+def _image_bytes(value: Any, folder: Path, where: str) -> bytes:
+    if isinstance(value, dict):
+        value = value.get("bytes") or value.get("path")
+    if isinstance(value, str) and (folder / value).is_file():
+        return (folder / value).read_bytes()
+    if not isinstance(value, bytes):
+        raise UserError(f"{where}: the image is {value!r:.80}; it must be encoded bytes or an existing file's path")
+    return value
+
+
+def _read_file(path: Path, spool: Spool, progress: tqdm) -> list[Entry]:
+    file = pq.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False)
+    columns = {name_key(name): name for name in file.schema_arrow.names if name_key(name) in (*_REQUIRED, "split")}
+    if missing := [name for name in _REQUIRED if name not in columns]:
+        raise UserError(f"{path} has no {missing[0]!r} column; it has {', '.join(file.schema_arrow.names)}")
+    names = {key: _class_names(file.schema_arrow, column) for key, column in columns.items()}
+    named = [split_named(word) for word in (path.parent.name, *re.split(r"[-_.]", path.stem))]
+    file_split = next((split for split in reversed(named) if split is not None), Split.NONE)
+    entries: list[Entry] = []
+    for batch in file.iter_batches(batch_size=256, columns=list(columns.values())):
+        for row in batch.to_pylist():
+            where = f"{path.name}, row {len(entries)}"
+            word = row.get(columns.get("split"))
+            if (split := split_named(str(word)) if word else file_split) is None:
+                raise UserError(f"{where}: the split is {word!r}; it must be train, val, test or empty")
+            domain, label = (_text(row[columns[key]], names[key], f"{where}: the {key}") for key in ("domain", "label"))
+            entries.append(
+                Entry(spool.add(_image_bytes(row[columns["image"]], path.parent, where), where), domain, label, split)
+            )
+        progress.update(len(batch))
+    return entries
+
+
+def read_parquet(paths: Sequence[Path], ignored: Sequence[str] = ()) -> Catalog:
+    spool, entries = Spool(), []
+    with tqdm(desc="reading Parquet", unit=" images", delay=1, leave=False) as progress:
+        for path in paths:
+            try:
+                entries += _read_file(path, spool, progress)
+            except pa.ArrowException as error:
+                raise UserError(f"{path} is not readable Parquet: {error}") from error
+    if not entries:
+        raise UserError(f"{paths[0]} has no rows")
+    return build_catalog("parquet", spool, entries, ignored)

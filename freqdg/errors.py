@@ -1,0 +1,2 @@
+class UserError(ValueError):
+    """Something in the user's data, settings or run folder needs their attention. The message says what."""

@@ -1,0 +1,73 @@
+"""Using a trained model. Its class names and preprocessing travel in the weights' file."""
+
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor, nn
+
+from freqdg.data.images import decode, resized
+from freqdg.data.store import ImageStore
+from freqdg.errors import UserError
+from freqdg.models import ModelSpec, build_model
+from freqdg.models.factory import normalisation
+from freqdg.training.run_folder import MODEL, read_tensors, write_tensors
+
+EVALUATION_BATCH = 64
+
+
+@dataclass(frozen=True)
+class Preprocess:
+    """From a path or a PIL image to the model's input, `[3, size, size]`."""
+
+    size: int
+    mean: tuple[float, ...]
+    deviation: tuple[float, ...]
+
+    def normalise(self, images: Tensor) -> Tensor:
+        return (images - images.new_tensor(self.mean).view(3, 1, 1)) / images.new_tensor(self.deviation).view(3, 1, 1)
+
+    def __call__(self, image: Image.Image | str | Path) -> Tensor:
+        pixels = resized(image, self.size) if isinstance(image, Image.Image) else decode(Path(image), self.size)
+        return self.normalise(torch.from_numpy(pixels) / 255)
+
+
+def preprocess_for(spec: ModelSpec) -> Preprocess:
+    return Preprocess(spec.image_size, *normalisation(spec.backbone))
+
+
+def save_model(path: Path, model: nn.Module, spec: ModelSpec, classes: tuple[str, ...], **selection: float) -> None:
+    record = {"spec": asdict(spec), "classes": classes, "preprocess": asdict(preprocess_for(spec)), **selection}
+    write_tensors(path, model.state_dict(), record)
+
+
+def load_model(run_dir: str | Path, device: torch.device | str = "cpu") -> Any:
+    """The selected model of a run folder (or its `model.safetensors`), in evaluation mode. It downloads nothing.
+
+    `model.classes` names the logits, and `model.preprocess(image)` makes an input from a path or a PIL image.
+    """
+    path = Path(run_dir).expanduser()
+    path = path if path.is_file() else path / MODEL
+    if not path.is_file():
+        raise UserError(f"{path.parent} has no {MODEL}: it is not a run folder, or the run has not been validated yet")
+    tensors, record = read_tensors(path)
+    with torch.random.fork_rng(devices=[]):
+        model: Any = build_model(
+            ModelSpec(**record["spec"] | {"bands": tuple(record["spec"]["bands"])}), pretrained=False
+        )
+    model.load_state_dict(tensors)
+    stored = record["preprocess"]
+    model.classes = list(record["classes"])
+    model.preprocess = Preprocess(stored["size"], tuple(stored["mean"]), tuple(stored["deviation"]))
+    return model.to(device).eval()
+
+
+@torch.no_grad()
+def classify(model: nn.Module, preprocess: Preprocess, store: ImageStore, indices: np.ndarray) -> np.ndarray:
+    """The predicted class of each image. `model` is in evaluation mode."""
+    batches = (indices[start : start + EVALUATION_BATCH] for start in range(0, len(indices), EVALUATION_BATCH))
+    predictions = [model(preprocess.normalise(images)).argmax(1) for images, _ in store.batches(batches)]
+    return torch.cat(predictions).cpu().numpy() if predictions else np.zeros(0, int)

@@ -1,0 +1,47 @@
+"""Metrics as JSON Lines, and in TensorBoard where it is installed."""
+
+import json
+import os
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from freqdg.training.run_folder import METRICS, write_failure
+
+
+class MetricsLog:
+    """Rows wait in memory for `commit`. Opening drops what was written after the checkpoint's `length` bytes."""
+
+    def __init__(self, folder: Path, length: int, first_step: int) -> None:
+        self.path = folder / METRICS
+        self.pending: list[dict[str, float]] = []
+        with self.path.open("ab") as file:
+            file.truncate(min(length, file.tell()))
+        self.board: Any = None
+        if find_spec("tensorboard"):
+            from torch.utils.tensorboard import SummaryWriter
+
+            self.board = SummaryWriter(str(folder / "tensorboard"), purge_step=first_step + 1)
+
+    def add(self, step: int, **values: float) -> None:
+        self.pending.append({"step": step, **values})
+
+    def commit(self) -> int:
+        """Returns the file's length."""
+        rows, self.pending = self.pending, []
+        try:
+            with self.path.open("ab") as file:
+                file.write("".join(f"{json.dumps(row)}\n" for row in rows).encode())
+                file.flush()
+                os.fsync(file.fileno())
+                length = file.tell()
+            for row in rows if self.board else ():
+                for name in row.keys() - {"step"}:
+                    self.board.add_scalar(name, row[name], row["step"])
+        except OSError as error:
+            raise write_failure(self.path, error) from error
+        return length
+
+    def close(self) -> None:
+        if self.board:
+            self.board.close()
