@@ -26,21 +26,21 @@ def _accumulate(
     padded_batch: tl.tensor, steps: tl.tensor, eps: tl.tensor,
     CA: tl.constexpr, CB: tl.constexpr, P: tl.constexpr, PADDED_A: tl.constexpr, PADDED_B: tl.constexpr,
     PADDED_P: tl.constexpr, BLOCK_P: tl.constexpr, PRECISION: tl.constexpr,
-    K: tl.constexpr, S: tl.constexpr, I: tl.constexpr, J: tl.constexpr, BLOCK_K: tl.constexpr,
+    K: tl.constexpr, S: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr, BLOCK_K: tl.constexpr,
 ) -> None:  # fmt: skip
-    """One program sums |y|^2 and BLOCK_K unnormalised logits of S samples, over I channels of a and `steps` tiles of b.
+    """One program sums |y|^2 and BLOCK_K unnormalised logits of S samples, over ROWS channels of a and `steps` tiles of b.
     The classifier's product is batched over a's channels, which gives every warp its own share. `sums` is
     [parts, samples, K + 1]. Neighbouring programs share their weights."""
     CLASS_BLOCKS: tl.constexpr = (K + BLOCK_K - 1) // BLOCK_K if K > 0 else 1
     program, chunks = tl.program_id(0), padded_batch // S
     samples = (program % chunks * S + tl.arange(0, S)).to(tl.int64)
     class_block, part = program // chunks % CLASS_BLOCKS, program // chunks // CLASS_BLOCKS
-    i, first = part % (PADDED_A // I) * I + tl.arange(0, I), part // (PADDED_A // I) * steps * J
+    i, first = part % (PADDED_A // ROWS) * ROWS + tl.arange(0, ROWS), part // (PADDED_A // ROWS) * steps * COLS
     k = class_block * BLOCK_K + tl.arange(0, BLOCK_K)
     left, epsilon = rows_of(a, samples, i, PADDED_A, PADDED_P), scaled_eps(stats, samples, eps, P)
-    squares, logits = tl.zeros((S, I), tl.float32), tl.zeros((I, S, BLOCK_K), tl.float32)
-    for start in range(first, tl.minimum(first + steps * J, PADDED_B), J):
-        j = start + tl.arange(0, J)
+    squares, logits = tl.zeros((S, ROWS), tl.float32), tl.zeros((ROWS, S, BLOCK_K), tl.float32)
+    for start in range(first, tl.minimum(first + steps * COLS, PADDED_B), COLS):
+        j = start + tl.arange(0, COLS)
         m = outer_product(left, rows_of(b, samples, j, PADDED_B, PADDED_P), PADDED_P, BLOCK_P, PRECISION)
         y = m * tl.rsqrt(tl.abs(m) + epsilon)
         squares += tl.sum(y * y, 2)
@@ -112,7 +112,7 @@ def _feature_grad(
     grad: tl.tensor, weight: tl.tensor, samples: tl.tensor, present: tl.tensor, at: tl.tensor, inside: tl.tensor,
     FEATURES: tl.constexpr, K: tl.constexpr, PRECISION: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """z's gradient, [samples, I, J], at the feature offsets `at`, [I, J]."""
+    """z's gradient, [samples, ROWS, COLS], at the feature offsets `at`, [ROWS, COLS]."""
     S: tl.constexpr = samples.shape[0]
     SIZE: tl.constexpr = at.shape[0] * at.shape[1]
     if weight is None:
@@ -136,14 +136,14 @@ def _input_grad(
     result: tl.tensor, batch: tl.tensor, eps: tl.tensor,
     C: tl.constexpr, OTHER_C: tl.constexpr, P: tl.constexpr, PADDED_C: tl.constexpr, PADDED_OTHER: tl.constexpr,
     PADDED_P: tl.constexpr, BLOCK_P: tl.constexpr, PRECISION: tl.constexpr,
-    K: tl.constexpr, IS_B: tl.constexpr, S: tl.constexpr, I: tl.constexpr, J: tl.constexpr, HELD_P: tl.constexpr,
+    K: tl.constexpr, IS_B: tl.constexpr, S: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr, HELD_P: tl.constexpr,
 ) -> None:  # fmt: skip
-    """One program computes the gradient of I channels of a (or b) for S samples, looping over the other's channels.
+    """One program computes the gradient of ROWS channels of a (or b) for S samples, looping over the other's channels.
     Up to HELD_P positions are summed in registers. More are added into a zeroed float32 `result`; each address
     belongs to one thread, so that order is fixed too."""
     chunks = tl.cdiv(batch, S)
     samples = (tl.program_id(0) % chunks * S + tl.arange(0, S)).to(tl.int64)
-    i, held = tl.program_id(0) // chunks * I + tl.arange(0, I), tl.arange(0, HELD_P)[None, None, :]
+    i, held = tl.program_id(0) // chunks * ROWS + tl.arange(0, ROWS), tl.arange(0, HELD_P)[None, None, :]
     present = samples < batch
     left, epsilon = rows_of(own, samples, i, PADDED_C, PADDED_P), scaled_eps(stats, samples, eps, P)
     stats += samples * STATS
@@ -152,9 +152,9 @@ def _input_grad(
     cancels = tl.max(tl.load(stats + 2) + tl.load(stats + 3)) > 0
     result += samples[:, None, None] * (C * P) + i[None, :, None] * P + held
     writes = present[:, None, None] & (i[None, :, None] < C)
-    total = tl.zeros((S, I, HELD_P), tl.float32)
-    for start in range(0, PADDED_OTHER, J):
-        j = start + tl.arange(0, J)
+    total = tl.zeros((S, ROWS, HELD_P), tl.float32)
+    for start in range(0, PADDED_OTHER, COLS):
+        j = start + tl.arange(0, COLS)
         right = rows_of(other, samples, j, PADDED_OTHER, PADDED_P)
         if cancels:
             m = exact_outer_product(left, right, P)
@@ -182,13 +182,16 @@ def _weight_grad(
     batch: tl.tensor, eps: tl.tensor,
     CA: tl.constexpr, CB: tl.constexpr, P: tl.constexpr, PADDED_A: tl.constexpr, PADDED_B: tl.constexpr,
     PADDED_P: tl.constexpr, BLOCK_P: tl.constexpr, PRECISION: tl.constexpr,
-    K: tl.constexpr, S: tl.constexpr, I: tl.constexpr, J: tl.constexpr, BLOCK_K: tl.constexpr,
+    K: tl.constexpr, S: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr, BLOCK_K: tl.constexpr,
 ) -> None:  # fmt: skip
-    """One program computes an I x J tile of BLOCK_K classes' weight gradient, looping over the batch."""
+    """One program computes a ROWS x COLS tile of BLOCK_K classes' weight gradient, looping over the batch."""
     program = tl.program_id(0)
-    j, rest = program % (PADDED_B // J) * J + tl.arange(0, J), program // (PADDED_B // J)
-    i, k = rest % (PADDED_A // I) * I + tl.arange(0, I), rest // (PADDED_A // I) * BLOCK_K + tl.arange(0, BLOCK_K)
-    total = tl.zeros((BLOCK_K, I * J), tl.float32)
+    j, rest = program % (PADDED_B // COLS) * COLS + tl.arange(0, COLS), program // (PADDED_B // COLS)
+    i, k = (
+        rest % (PADDED_A // ROWS) * ROWS + tl.arange(0, ROWS),
+        rest // (PADDED_A // ROWS) * BLOCK_K + tl.arange(0, BLOCK_K),
+    )
+    total = tl.zeros((BLOCK_K, ROWS * COLS), tl.float32)
     for start in range(0, batch, S):
         samples = (start + tl.arange(0, S)).to(tl.int64)
         left, right = rows_of(a, samples, i, PADDED_A, PADDED_P), rows_of(b, samples, j, PADDED_B, PADDED_P)
@@ -196,10 +199,10 @@ def _weight_grad(
         y = m * tl.rsqrt(tl.abs(m) + scaled_eps(stats, samples, eps, P))
         g = tl.load(grad + samples[None, :] * K + k[:, None], (samples[None, :] < batch) & (k[:, None] < K), 0.0)
         g *= tl.load(inverse_norm + samples, samples < batch, 0.0)[None, :]
-        total = dot(g, tl.reshape(y, (S, I * J)), total, PRECISION)
+        total = dot(g, tl.reshape(y, (S, ROWS * COLS)), total, PRECISION)
     at = k[:, None, None].to(tl.int64) * (CA * CB) + i[None, :, None] * CB + j[None, None, :]
     inside = (k[:, None, None] < K) & (i[None, :, None] < CA) & (j[None, None, :] < CB)
-    tl.store(result + at, tl.reshape(total, (BLOCK_K, I, J)), inside)
+    tl.store(result + at, tl.reshape(total, (BLOCK_K, ROWS, COLS)), inside)
 
 
 @dataclass(frozen=True)

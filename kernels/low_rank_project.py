@@ -185,7 +185,8 @@ def forward(
     gram, values = x.new_empty(batch, width, width, dtype=torch.float64), x.new_empty(batch, n, dtype=torch.float64)
     real_x, real_vectors = _real(x), _real(vectors)
     with on_device_of(x):
-        _gram[_grid(batch, width, width)](real_x, gram, m, width, num_stages=2)
+        # Triton cannot compile a float64 product whose operands were loaded as 16 bits.
+        _gram[_grid(batch, width, width)](real_x.float(), gram, m, width, num_stages=2)
         solve(gram, real_vectors, values)
         _project[_grid(batch, m, width)](
             real_x, None, real_vectors, values, None, _real(out), m, width, parts * rank, parts, num_stages=2

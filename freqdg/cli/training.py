@@ -14,7 +14,7 @@ from freqdg.data.names import listing
 from freqdg.errors import UserError
 from freqdg.training import loop
 from freqdg.training.config import load_config, parse_setting
-from freqdg.training.hardware import World, choose_device, join_world
+from freqdg.training.hardware import World, choose_device, join_world, keep_freed_memory
 from freqdg.training.plan import data_name, make_plan, slug
 from freqdg.training.sweep import Job, device_slots, run_sweep
 
@@ -42,6 +42,7 @@ def _introduce(data: str | None, catalog: Catalog) -> None:
 
 def train(args: Namespace) -> int:
     config = load_config(args.recipe, _settings(args, (*_FLAGS, "target", "method", "seed")))
+    keep_freed_memory()
     with join_world(choose_device(args.device)) as world:
         plan = make_plan(config, open_dataset(config.data), world)
         folder = args.out or plan.default_folder()

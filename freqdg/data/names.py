@@ -23,7 +23,7 @@ _SPLITS = {
     **dict.fromkeys(("test", "testing"), Split.TEST),
     **dict.fromkeys(("full", "all"), Split.NONE),
 }
-_COPY = re.compile(r"copy_of_(.+)|(.+?)_?\(\d+\)|(.+?)_\(?(?:copy|backup|bak|old)(?:_?\(?\d+\)?)?\)?")
+_COPY = re.compile(r"copy_of_(.+)|(.+?)_\(?(?:copy|backup|bak|old)(?:_?\(?\d+\)?)?\)?|(.+?)_?\(\d+\)")
 
 
 def name_key(name: str) -> str:

@@ -30,10 +30,10 @@ class Spool:
 
     def add(self, data: bytes, description: str) -> str:
         self.offsets.append(self.offsets[-1] + self.file.write(data))
-        return f"{description} #{len(self.offsets) - 2:09d}"
+        return f"#{len(self.offsets) - 2:09d} {description}"
 
     def open(self, name: str) -> IO[bytes]:
-        index = int(name.rpartition("#")[2])
+        index = int(name[1:10])
         start, end = self.offsets[index : index + 2]
         return io.BytesIO(os.pread(self.file.fileno(), end - start, start))
 

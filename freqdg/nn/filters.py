@@ -49,10 +49,8 @@ class SpectralFilter(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         if x.ndim < -self.dim[0]:
             raise ValueError(f"x has shape {list(x.shape)}; it must have at least {-self.dim[0]} dimensions")
-        mask: Tensor = self.weight
         size = (x.shape[self.dim[0]], x.shape[self.dim[1]])
-        if size != self.size:
-            mask = resample_grid(mask, mask.ndim - 1 + self.dim[0], self.size, size)
+        mask = resample_grid(self.weight, self.weight.ndim - 1 + self.dim[0], self.size, size)
         return spectral_filter(x, mask, self.dim)
 
     def extra_repr(self) -> str:
@@ -143,10 +141,7 @@ class AdaptiveFourierFilter(nn.Module):
 
     def filter(self, x: Tensor) -> Tensor:
         """The LFF alone."""
-        if self.weight is None:
-            return x
-        tokens = x.shape[-2]
-        return spectral_filter(x, self.weight if tokens == self.tokens else resample_tokens(self.weight, tokens))
+        return x if self.weight is None else spectral_filter(x, resample_tokens(self.weight, x.shape[-2]))
 
     def forward(self, x: Tensor) -> Tensor:
         if x.ndim < 2 or x.shape[-1] != self.channels:

@@ -1,33 +1,51 @@
-"""Carrying a learned mask to another signal size. A response keeps its place in cycles per element."""
+"""Carrying a learned mask to another signal size, as the same convolution: each tap keeps its offset."""
 
 import math
 
 import torch
 from torch import Tensor
 
+from freqdg.ops.reference import working_dtype
 
-def _interpolate(mask: Tensor, axis: int, count: int, step: float, periodic: bool) -> Tensor:
-    """Linear samples at 0, step, 2 step, ..."""
-    length = mask.shape[axis]
-    position = torch.arange(count, device=mask.device) * step
-    below = position.long().clamp(max=length - 1)
-    above = (below + 1) % length if periodic else (below + 1).clamp(max=length - 1)
-    weight = (position - below).to(mask.dtype).reshape(count, *[1] * (mask.ndim - axis - 1))
-    return torch.lerp(mask.index_select(axis, below), mask.index_select(axis, above), weight)
+
+def _centred(index: Tensor, length: int, upward: bool) -> Tensor:
+    """The offset nearest zero that `index` stands for. One at exactly half the length goes either way."""
+    half = (length - upward) // 2
+    return (index + half) % length - half
+
+
+def _move_taps(kernel: Tensor, axis: int, length: int, sides: tuple[int, int] | None = None) -> Tensor:
+    """`sides` are the old and new side if the axis is a flattened square grid."""
+    index = torch.arange(kernel.shape[axis], device=kernel.device)
+    moved = kernel.new_zeros(*kernel.shape[:axis], length, *kernel.shape[axis + 1 :])
+    for upward in (False, True):
+        if sides:
+            across = _centred(index, sides[0], upward)
+            offset = _centred((index - across) // sides[0], sides[0], upward) * sides[1] + across
+        else:
+            offset = _centred(index, len(index), upward)
+        moved = moved.index_add(axis, offset % length, kernel / 2)
+    return moved
+
+
+def _spectrum(mask: Tensor) -> Tensor:
+    return torch.complex(*mask.to(working_dtype(mask.dtype)).unbind(-1))
 
 
 def resample_grid(mask: Tensor, axis: int, old: tuple[int, int], new: tuple[int, int]) -> Tensor:
     """`mask` has the half spectrum of a signal of size `old` on `axis` and the next."""
-    mask = _interpolate(mask, axis, new[0], old[0] / new[0], periodic=True)
-    return _interpolate(mask, axis + 1, new[1] // 2 + 1, old[1] / new[1], periodic=False)
+    if old == new:
+        return mask
+    kernel = torch.fft.irfft(torch.fft.ifft(_spectrum(mask), dim=axis), n=old[1], dim=axis + 1)
+    kernel = _move_taps(_move_taps(kernel, axis, new[0]), axis + 1, new[1])
+    return torch.view_as_real(torch.fft.rfft2(kernel, dim=(axis, axis + 1)))
 
 
 def resample_tokens(mask: Tensor, tokens: int) -> Tensor:
-    """`mask` has token frequencies on axis 0. Tokens of a square grid interleave its two axes' frequencies."""
-    old, new = math.isqrt(len(mask)), math.isqrt(tokens)
-    if old * old != len(mask) or new * new != tokens:
-        return _interpolate(mask, 0, tokens, len(mask) / tokens, periodic=True)
-    mask = mask.unflatten(0, (old, old))
-    for axis in (0, 1):
-        mask = _interpolate(mask, axis, new, old / new, periodic=True)
-    return mask.flatten(0, 1)
+    """`mask` has token frequencies on axis 0. Two square counts are taken for grids."""
+    if tokens == len(mask):
+        return mask
+    sides = math.isqrt(len(mask)), math.isqrt(tokens)
+    grids = sides[0] ** 2 == len(mask) and sides[1] ** 2 == tokens
+    kernel = _move_taps(torch.fft.ifft(_spectrum(mask), dim=0), 0, tokens, sides if grids else None)
+    return torch.view_as_real(torch.fft.fft(kernel, dim=0))

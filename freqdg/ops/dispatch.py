@@ -6,6 +6,7 @@ the reason that they cannot serve the given arguments, or None, and may add `is_
 
 import os
 import threading
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
@@ -92,6 +93,11 @@ def _triton_declines(device: torch.device) -> str | None:
         return f"it needs CUDA tensors (or CPU tensors under TRITON_INTERPRET=1), and these are on {device}"
     if torch.version.hip or torch.cuda.get_device_capability(device) < (8, 0):
         return f"it needs an NVIDIA GPU from Ampere on, and this is a {torch.cuda.get_device_name(device)}"
+    try:
+        import_module("triton").runtime.driver.active.get_current_target()
+    except Exception as error:  # it compiles its own driver module first, and fails in many ways without a C compiler
+        warnings.warn(f"freqdg runs unaccelerated on the GPU: Triton cannot start ({error})", RuntimeWarning, stacklevel=2)
+        return f"Triton cannot start ({error})"
     return None
 
 

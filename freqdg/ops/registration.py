@@ -110,10 +110,10 @@ def _run(signature: Signature, backend: str, direction: str, arguments: Sequence
     function = getattr(dispatch.implementation(backend, signature.module), direction)
     if backend != "reference":
         return function(*(x.contiguous() if isinstance(x, Tensor) else x for x in arguments))
-    device = arguments[0].device.type
-    if not (torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)):
-        return function(*arguments)
-    with torch.autocast(device, enabled=False):
+    # Under a dispatch mode (a FLOP counter, compiled code's first run) PyTorch ignores lazy conjugation inside a
+    # kernel. The reference needs it back, and needs autocast off.
+    keys, exclude = torch._C.DispatchKey, torch._C._SetExcludeDispatchKeyGuard
+    with exclude(keys.Conjugate, False), exclude(keys.Negative, False), torch._C._DisableAutocast():
         return function(*arguments)
 
 

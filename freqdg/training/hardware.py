@@ -1,5 +1,6 @@
 """The device, the precision that suits it, and the other processes under torchrun."""
 
+import ctypes
 import os
 import platform
 from collections.abc import Iterator
@@ -82,6 +83,14 @@ def fastest_precision(device: torch.device) -> str:
         capability = torch.cuda.get_device_capability(device)
         return "bfloat16" if capability >= (8, 0) else "float16" if capability >= (7, 0) else "float32"
     return "bfloat16" if torch.cpu._is_avx512_bf16_supported() else "float32"
+
+
+def keep_freed_memory() -> None:
+    """glibc returns large blocks to the system, and every step then pays for their page faults again."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_max = -1, -4  # from malloc.h
+        ctypes.CDLL(None).mallopt(trim_threshold, 2**31 - 1)
+        ctypes.CDLL(None).mallopt(mmap_max, 0)
 
 
 def autocast(device: torch.device, precision: str) -> torch.autocast:

@@ -1,0 +1,76 @@
+import json
+import shutil
+
+import pytest
+import torch
+from PIL import Image
+
+import freqdg
+from freqdg.cli import kernels, main
+from freqdg.ops.native import bilinear
+from freqdg.ops.verify import Case
+from tests.datasets import CLASSES, counts, write_image
+from tests.runs import arguments, result
+
+
+@pytest.fixture(scope="module")
+def run(data, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("run")
+    assert main(["train", *arguments(data, folder, method="famlp", steps=60)]) == 0
+    return folder
+
+
+def test_data_prints_what_it_found(data, capsys):
+    assert main(["data", str(data), "--json"]) == 0
+    assert json.loads(capsys.readouterr().out)["domains"] == counts(10)
+    assert main(["data", str(data)]) == 0
+    assert "90 images, 3 domains, 3 classes" in capsys.readouterr().out
+
+
+def test_eval_repeats_the_runs_score_and_matches_classes_by_name(data, run, tmp_path, capsys):
+    assert main(["eval", str(run), "--data", str(data), "--json", "--device", "cpu"]) == 0
+    assert json.loads(capsys.readouterr().out)["domains"]["Real_World"]["accuracy"] == result(run)["target_accuracy"]
+    shutil.copytree(data / "Art/train", tmp_path / "new/Train")
+    assert main(["eval", str(run), "--data", str(tmp_path), "--json"]) == 0
+    assert json.loads(capsys.readouterr().out)["domains"] == {"new": {"accuracy": 100, "images": 10}}
+    write_image(tmp_path / "new/zebra/0.png")
+    assert main(["eval", str(run), "--data", str(tmp_path)]) == 1
+    assert "zebra" in capsys.readouterr().err
+
+
+def test_predict_names_the_class_and_goes_on_past_a_bad_file(data, run, capsys):
+    assert main(["predict", str(run), "missing.png", str(data / "Art/dog")]) == 1
+    out, err = capsys.readouterr()
+    assert [line.split("\t")[1] for line in out.splitlines()] == ["dog"] * 10 and "missing.png" in err
+
+
+def test_the_weights_file_alone_is_a_whole_model(data, run, tmp_path):
+    shutil.copy(run / "model.safetensors", tmp_path)
+    model, path = freqdg.load_model(tmp_path), data / "sketch/train/0.png"
+    assert model.classes == list(CLASSES) and not model.training
+    assert torch.equal(model.preprocess(path), model.preprocess(Image.open(path)))
+    assert model(model.preprocess(path)[None]).argmax() == 2
+
+
+def test_the_demonstration_says_what_it_is(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    assert main(["train", "--steps", "2", "--set", "evaluations=1"]) == 0
+    assert "a demonstration, not Digits-DG" in capsys.readouterr().out
+    (folder,) = (tmp_path / "runs").iterdir()
+    assert result(folder)["target_images"] == 599
+
+
+def test_a_wrong_or_missing_target_lists_the_domains(data, capsys):
+    for flags in ([], ["--target", "photo"]):
+        assert main(["train", "--data", str(data), *flags]) == 1
+        assert "Art, Real_World, sketch" in capsys.readouterr().err
+
+
+def test_check_passes_and_fails_on_a_wrong_kernel(monkeypatch, capsys):
+    assert main(["check"]) == 0
+    assert capsys.readouterr().out.count(" ok") >= 19
+    monkeypatch.setattr(kernels, "CASES", [Case("bilinear_pool", ((2, 8, 4),) * 2)])
+    real = bilinear.forward
+    monkeypatch.setattr(bilinear, "forward", lambda *args: [1.0001 * x for x in real(*args)])
+    assert main(["check", "--device", "cpu"]) == 1
+    assert "MISMATCH" in capsys.readouterr().out

@@ -1,0 +1,38 @@
+from itertools import islice
+
+import numpy as np
+
+from freqdg.data import Split
+from freqdg.data.catalog import Entry, build_catalog
+from freqdg.data.splits import leave_one_out, training_batches
+
+
+def catalog(split=lambda i: Split.NONE):
+    sizes = {"x": 100, "y": 20}
+    entries = [Entry(f"{d}/{c}/{i}", d, c, split(i)) for d in "abc" for c, size in sizes.items() for i in range(size)]
+    return build_catalog("test", None, entries)
+
+
+def test_without_splits_sources_get_a_seeded_stratified_nine_to_one():
+    data = catalog()
+    first, again, other = (leave_one_out(data, 1, seed) for seed in (0, 0, 1))
+    assert np.bincount(data.label[first.validation]).tolist() == [20, 4]
+    assert sorted(first.all()) == list(range(360)) and set(data.domain[first.target]) == {1}
+    assert np.array_equal(first.validation, again.validation) and not np.array_equal(first.validation, other.validation)
+
+
+def test_a_data_sets_own_split_is_used_and_the_whole_target_scored():
+    data = catalog(lambda i: (Split.TRAIN, Split.TRAIN, Split.VALIDATION, Split.TEST)[i % 4])
+    parts = leave_one_out(data, 0, 0)
+    assert set(data.split[np.concatenate(parts.train)]) == {Split.TRAIN}
+    assert set(data.split[parts.validation]) == {Split.VALIDATION}
+    assert (len(parts.target), len(parts.validation)) == (120, 60)
+
+
+def test_batches_balance_the_pools_cover_each_and_start_anywhere():
+    pools = [np.arange(6), np.arange(10, 14), np.arange(20, 29)]
+    batches = np.stack(list(islice(training_batches(pools, 4, 0, 0), 9)))
+    assert np.bincount(batches.ravel() // 10).tolist() == [12, 12, 12]
+    assert np.bincount(batches[batches < 10]).tolist() == [2] * 6
+    for start in range(9):
+        assert np.array_equal(next(training_batches(pools, 4, 0, start)), batches[start])

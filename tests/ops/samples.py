@@ -1,0 +1,55 @@
+"""One small call of each op, for the tests that treat all ops alike."""
+
+from dataclasses import dataclass, field
+
+import pytest
+import torch
+
+from freqdg import ops
+from tests import oracles
+
+
+@dataclass(frozen=True)
+class Sample:
+    name: str
+    make: object  # batch -> inputs
+    batched: int  # how many of the inputs have a batch axis; they come first
+    options: dict = field(default_factory=dict)
+
+    def __call__(self, *inputs):
+        return getattr(ops, self.name)(*inputs, **self.options)
+
+    def oracle(self, *inputs):
+        return getattr(oracles, self.name)(*inputs, **self.options)
+
+    def inputs(self, batch=3, device="cpu", double=False):
+        return [(oracles.wide(x) if double else x).to(device).requires_grad_() for x in self.make(batch)]
+
+    def check(self, inputs, device="cpu", grad=None):
+        tolerances = oracles.PROJECTION_TOLERANCES if self.name == "low_rank_project" else oracles.TOLERANCES
+        oracles.assert_matches(self, self.oracle, inputs, device, tolerances, grad)
+
+
+def _features(n):
+    return [torch.rand(n, 5, 2, 3) + 0.1, torch.rand(n, 4, 2, 3) + 0.1]
+
+
+SAMPLES = {
+    "plane": Sample("spectral_filter", lambda n: [torch.randn(n, 5, 6), torch.randn(5, 4, 2)], 1),
+    "grid": Sample(
+        "spectral_filter", lambda n: [torch.randn(n, 3, 4, 8), torch.randn(3, 3, 8, 2)], 1, {"dim": (-3, -2)}
+    ),
+    "low_rank_real": Sample("low_rank_project", lambda n: [oracles.with_gap(n, 6, 4, 2)], 1, {"rank": 2}),
+    "low_rank_complex": Sample(
+        "low_rank_project", lambda n: [oracles.with_gap(n, 5, 4, 2, torch.complex64)], 1, {"rank": 2}
+    ),
+    "pool": Sample("bilinear_pool", _features, 2),
+    "classify": Sample("bilinear_classify", lambda n: [*_features(n), torch.randn(3, 20), torch.randn(3)], 2),
+}
+each_op = pytest.mark.parametrize("sample", SAMPLES.values(), ids=SAMPLES)
+
+
+def loss(out):
+    """Not linear, so that second derivatives pass through the gradient as well as the inputs."""
+    real = torch.view_as_real(out) if out.is_complex() else out
+    return (real * torch.arange(real.shape[-1], device=out.device).add(1)).sin().sum()

@@ -1,0 +1,149 @@
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from freqdg.ops import bilinear_classify, bilinear_pool
+from tests import oracles
+from tests.oracles import DTYPES, assert_matches, error
+
+
+def features(batch, channels_a, channels_b, spatial, dtype=torch.float32, signed=False):
+    tensors = [torch.randn(batch, channels, *spatial) for channels in (channels_a, channels_b)]
+    return [(x if signed else x.relu() + 0.01 * (x > -0.5)).to(dtype) for x in tensors]
+
+
+def check(device, a, b, classes, **options):
+    if not classes:
+        return assert_matches(bilinear_pool, oracles.bilinear_pool, [a, b], device, **options)
+    head = [torch.randn(classes, a.shape[1] * b.shape[1]), torch.randn(classes)]
+    return assert_matches(bilinear_classify, oracles.bilinear_classify, [a, b, *head], device, **options)
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("classes", [0, 7, 65])
+def test_usual_shapes_match_float64(target, dtype, classes):
+    batch, channels = (3, 32) if target.interpreted else (48, 512) if target.device == "cuda" else (4, 512)
+    check(target.device, *features(batch, channels, channels, (7, 7), dtype), classes)
+
+
+@pytest.mark.parametrize("classes", [0, 3])
+@pytest.mark.parametrize(
+    ("batch", "ca", "cb", "spatial"), [(1, 2, 3, (2,)), (19, 33, 5, (3, 3)), (2, 7, 70, (2, 3, 4)), (2, 9, 6, (15, 14))]
+)
+def test_shapes_that_fill_no_tile(target, classes, batch, ca, cb, spatial):
+    check(target.device, *features(batch, ca, cb, spatial, signed=True), classes)
+
+
+def test_hundreds_of_classes(target):
+    check(target.device, *features(3, 9, 20, (4,)), 345)
+
+
+def test_no_spatial_axes_and_another_eps(target):
+    check(target.device, *features(3, 9, 20, (), signed=True), 4, eps=1e-2)
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_signed_inputs_keep_their_gradient_where_sums_cancel(target, dtype):
+    a, b = (x.double() for x in features(2, 8, 8, (49,), signed=True))
+    b[:, 0] -= a[:, 0] * ((a[:, 0] * b[:, 0]).sum(1) / a[:, 0].square().sum(1))[:, None]  # m[0, 0] is rounding error
+    check(target.device, a.to(dtype), b.to(dtype), 3)
+
+
+@pytest.mark.parametrize("classes", [0, 3])
+@pytest.mark.parametrize(
+    ("dtype", "scale_a", "scale_b"),
+    [
+        (torch.float32, 1e25, 1e25),
+        (torch.float32, 1e-25, 1e-25),
+        (torch.bfloat16, 1e30, 1e-30),
+        (torch.float16, 1e3, 1e-3),
+    ],
+)
+def test_extreme_magnitudes_stay_in_range(target, classes, dtype, scale_a, scale_b):
+    a, b = ((torch.rand(2, 6, 9) + 0.1) * scale for scale in (scale_a, scale_b))
+    check(target.device, a.to(dtype), b.to(dtype), classes)
+
+
+def test_float16_products_beyond_its_range(target):
+    a, b = (x.mul(9000).half().to(target.device) for x in features(2, 6, 5, (9,)))
+    assert error(bilinear_pool(a, b), oracles.bilinear_pool(oracles.wide(a), oracles.wide(b))) < 3e-3
+
+
+def test_a_zero_feature_is_zero_and_passes_no_gradient(target):
+    a, b = (x.to(target.device) for x in features(2, 6, 5, (4,)))
+    a[0] = 0
+    weight, bias = torch.randn(3, 30, device=target.device), torch.randn(3, device=target.device)
+    for op, head, expected in ((bilinear_pool, [], torch.zeros(30)), (bilinear_classify, [weight, bias], bias.cpu())):
+        out = op(a.requires_grad_(), b.requires_grad_(), *head)
+        assert torch.equal(out[0].cpu(), expected)
+        for grad in torch.autograd.grad(out, [a, b], torch.randn_like(out)):
+            assert not grad[0].any() and grad[1].any() and grad.isfinite().all()
+
+
+def test_exact_zeros_before_the_root(target):
+    a, b = features(2, 6, 5, (4,))
+    a[:, 0], a[:, 1, :2], b[:, 1, 2:] = 0, 0, 0
+    check(target.device, a, b, 3)
+
+
+def test_the_same_tensor_twice(target):
+    x = features(2, 6, 6, (4,))[:1]
+    assert_matches(lambda x: bilinear_pool(x, x), lambda x: oracles.bilinear_pool(x, x), x, target.device)
+
+
+@settings(max_examples=10)
+@given(
+    st.integers(1, 5),
+    st.integers(2, 70),
+    st.integers(2, 40),
+    st.integers(2, 20),
+    st.integers(0, 9),
+    st.sampled_from(DTYPES),
+)
+def test_random_shapes(target, batch, ca, cb, positions, classes, dtype):
+    check(target.device, *features(batch, ca, cb, (positions,), dtype, signed=True), classes)
+
+
+@pytest.mark.parametrize("count", [1, 3, 8])
+@pytest.mark.parametrize("classes", [0, 5])
+@pytest.mark.parametrize(("batch", "ca", "cb", "positions"), [(1, 200, 600, 9), (29, 130, 70, 9), (9, 40, 300, 900)])
+def test_any_thread_count_and_several_slabs(threads, count, classes, batch, ca, cb, positions):
+    threads(count)
+    check("cpu", *features(batch, ca, cb, (positions,)), classes)
+
+
+def test_classification_allocates_nothing_the_size_of_the_feature():
+    a, b = (x.requires_grad_() for x in features(32, 256, 256, (4,)))
+    weight = torch.randn(2, 256 * 256, requires_grad=True)
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True) as profile:
+        bilinear_classify(a, b, weight).sum().backward()
+    assert weight.nbytes <= max(event.cpu_memory_usage for event in profile.events()) < 32 * 256 * 256 * 4 / 8
+
+
+def test_logits_may_be_changed_in_place():
+    a, b = (x.requires_grad_() for x in features(2, 3, 3, (4,)))
+    weight = torch.randn(2, 9)
+    doubled = torch.autograd.grad(bilinear_classify(a, b, weight).mul_(2).sum(), a)[0]
+    torch.testing.assert_close(doubled, 2 * torch.autograd.grad(bilinear_classify(a, b, weight).sum(), a)[0])
+
+
+A, WEIGHT = torch.ones(2, 3, 4), torch.ones(5, 9)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "kind", "message"),
+    [
+        ((A, torch.ones(3, 3, 4), WEIGHT), ValueError, r"b has shape \[3, 3, 4\].*\[2, 3, 4\]"),
+        ((A, torch.ones(2, 3, 2, 2), WEIGHT), ValueError, "spatial sizes"),
+        ((A, A.half(), WEIGHT), TypeError, "b has dtype torch.float16.*torch.float32"),
+        ((A, A, torch.ones(9, 5)), ValueError, r"weight has shape \[9, 5\].*\[classes, 9\]"),
+        ((A, A, WEIGHT, torch.ones(1)), ValueError, r"bias has shape \[1\].*\[5\]"),
+        ((A, A, WEIGHT.to("meta")), ValueError, "weight is on device meta"),
+        ((A, A, WEIGHT, None, 0.0), ValueError, "eps is 0.0.*positive"),
+        ((A[..., :0], A[..., :0], WEIGHT), ValueError, "at least one spatial position"),
+    ],
+)
+def test_bad_arguments_are_named(arguments, kind, message):
+    with pytest.raises(kind, match=message):
+        bilinear_classify(*arguments)

@@ -1,0 +1,75 @@
+"""The definitions, written literally and differentiated by autograd. They share no code with the package."""
+
+import torch
+
+DTYPES = [torch.float32, torch.bfloat16, torch.float16]
+HALF_TOLERANCES = {torch.bfloat16: (2e-2, 2e-2), torch.float16: (3e-3, 3e-3), torch.complex32: (3e-3, 3e-3)}
+TOLERANCES = {torch.float32: (1e-5, 1e-4), torch.float64: (1e-12, 1e-10), **HALF_TOLERANCES}
+PROJECTION_TOLERANCES = TOLERANCES | {
+    torch.float32: (1e-4, 1e-3),
+    torch.complex64: (1e-4, 1e-3),
+    torch.complex128: (1e-12, 1e-10),
+}
+
+
+def spectral_filter(x, mask, dim=(-2, -1)):
+    mask = mask if mask.is_complex() else torch.complex(mask[..., 0], mask[..., 1])
+    return torch.fft.irfft2(torch.fft.rfft2(x, dim=dim) * mask, s=[x.shape[d] for d in dim], dim=dim)
+
+
+def low_rank_project(x, rank):
+    u, s, vh = torch.linalg.svd(x, full_matrices=False)
+    return (u[..., :rank] * s[..., None, :rank]) @ vh[..., :rank, :]
+
+
+def bilinear_pool(a, b, eps=1e-6):
+    a, b = a.reshape(*a.shape[:2], -1), b.reshape(*b.shape[:2], -1)
+    m = (a @ b.mT / a.shape[2]).flatten(1)
+    y = m / (m.abs() + eps).sqrt()
+    return y / y.norm(dim=1, keepdim=True)
+
+
+def bilinear_classify(a, b, weight, bias=None, eps=1e-6):
+    return torch.nn.functional.linear(bilinear_pool(a, b, eps), weight, bias)
+
+
+def with_spectrum(batch, m, values, dtype=torch.float32):
+    """Random matrices [batch, m, len(values)] with these singular values."""
+    kind = torch.complex128 if dtype.is_complex else torch.float64
+    n = len(values)
+    u, v = (torch.linalg.qr(torch.randn(batch, rows, n, dtype=kind)).Q for rows in (m, n))
+    return ((u * torch.as_tensor(values, dtype=torch.float64)) @ v.mH).to(dtype)
+
+
+def with_gap(batch, m, n, rank, dtype=torch.float32):
+    values = torch.linspace(2, 1, min(m, n))
+    values[rank:] *= 0.7
+    x = with_spectrum(batch, max(m, n), values, dtype)
+    return x if m >= n else x.mT.contiguous()
+
+
+def wide(x):
+    return x.detach().cpu().to(torch.complex128 if x.is_complex() else torch.float64)
+
+
+def error(result, expected):
+    assert result.shape == expected.shape
+    scale = wide(expected).abs().max().clamp_min(1e-300)  # so that no square overflows
+    return (((wide(result) - wide(expected)) / scale).norm() / (wide(expected) / scale).norm().clamp_min(1e-300)).item()
+
+
+def assert_matches(op, oracle, inputs, device="cpu", tolerances=TOLERANCES, grad=None, **options):
+    """The output and every gradient, against the oracle in float64 on the same rounded inputs."""
+    leaves = [x.to(device).detach().requires_grad_() for x in inputs]
+    exact = [wide(x).requires_grad_() for x in inputs]
+    out, expected = op(*leaves, **options), oracle(*exact, **options)
+    assert out.dtype == inputs[0].dtype
+    grad = torch.randn_like(expected).to(out.dtype) if grad is None else grad
+    output_limit, gradient_limit = tolerances[out.dtype]
+    assert error(out, expected) <= output_limit
+    grads = zip(
+        torch.autograd.grad(out, leaves, grad.to(device)), torch.autograd.grad(expected, exact, wide(grad)), strict=True
+    )
+    for leaf, (result, wanted) in zip(leaves, grads, strict=True):
+        assert result.dtype == leaf.dtype
+        assert error(result, wanted) <= gradient_limit
