@@ -14,6 +14,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from freqdg.ops.reference.bilinear import with_weight
+
 from .bilinear_tile import STATS, exact_outer_product, outer_product, pack, rows_of, scaled_eps
 from .common import cdiv, dot, on_device_of, operand_dtype, power_of_two, precision_for, split, store
 
@@ -28,9 +30,9 @@ def _accumulate(
     PADDED_P: tl.constexpr, BLOCK_P: tl.constexpr, PRECISION: tl.constexpr,
     K: tl.constexpr, S: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr, BLOCK_K: tl.constexpr,
 ) -> None:  # fmt: skip
-    """One program sums |y|^2 and BLOCK_K unnormalised logits of S samples, over ROWS channels of a and `steps` tiles of b.
-    The classifier's product is batched over a's channels, which gives every warp its own share. `sums` is
-    [parts, samples, K + 1]. Neighbouring programs share their weights."""
+    """One program sums |y|^2 and BLOCK_K unnormalised logits of S samples, over ROWS channels of a and `steps`
+    tiles of b. The classifier's product is batched over a's channels, which gives every warp its own share.
+    `sums` is [parts, samples, K + 1]. Neighbouring programs share their weights."""
     CLASS_BLOCKS: tl.constexpr = (K + BLOCK_K - 1) // BLOCK_K if K > 0 else 1
     program, chunks = tl.program_id(0), padded_batch // S
     samples = (program % chunks * S + tl.arange(0, S)).to(tl.int64)
@@ -254,7 +256,7 @@ def declines(a: Tensor, b: Tensor, *_: Any) -> str | None:
 
 
 def forward(a: Tensor, b: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
-    weight, eps = rest if len(rest) == 2 else (None, *rest)
+    weight, eps = with_weight(rest, 2)
     batch, classes = a.shape[0], 0 if weight is None else weight.shape[0]
     inverse_norm = a.new_empty(batch, dtype=torch.float32)
     logits = None if weight is None else weight.new_empty(batch, classes)
@@ -281,7 +283,7 @@ def forward(a: Tensor, b: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
 
 
 def backward(grad: Tensor, a: Tensor, b: Tensor, *rest: Any) -> tuple[Tensor | None, ...]:
-    weight, out, inverse_norm, eps, needs = rest if len(rest) == 5 else (None, *rest)
+    weight, out, inverse_norm, eps, needs = with_weight(rest, 5)
     batch, classes = a.shape[0], 0 if weight is None else weight.shape[0]
 
     def input_grad(x: Tensor, is_b: bool) -> Tensor:

@@ -132,7 +132,8 @@ def _rotate(
 @triton.jit
 def _lift(
     rotated: tl.tensor, vectors: tl.tensor, values: tl.tensor, lifted: tl.tensor,
-    M: tl.constexpr, WIDTH: tl.constexpr, KEPT: tl.constexpr, PARTS: tl.constexpr, TIE: tl.constexpr, NOISE: tl.constexpr,
+    M: tl.constexpr, WIDTH: tl.constexpr, KEPT: tl.constexpr, PARTS: tl.constexpr,
+    TIE: tl.constexpr, NOISE: tl.constexpr,
 ) -> None:  # fmt: skip
     """One program computes a tile of Z = D [((X D)^H (G K) + (G D)^H (X K)) / gaps]."""
     matrix, i, k = _tile_of(WIDTH, KEPT)

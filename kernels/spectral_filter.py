@@ -312,7 +312,7 @@ def _mask_grad(sums: Tensor | None, height: int, scale: int) -> Tensor | None:
 
 
 def _run(source: Tensor, x: Tensor | None, mask: Tensor | None, conjugate: bool) -> tuple[Tensor | None, ...]:
-    """(`source` filtered, if there is a mask; the mask's gradient, if there is an `x` that `source` is the gradient at)"""
+    """`source` filtered, if there is a mask. The mask's gradient, if there is an `x`; `source` is then a gradient."""
     height, width, channels = source.shape[2:]
     with on_device_of(source):
         small = height <= 15 and width <= 16 and channels > 1

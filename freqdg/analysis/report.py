@@ -49,7 +49,7 @@ def _find_runs(folders: Sequence[Path], metric: str) -> list[_Run]:
     """Finished or not, including those that a sweep planned and never started."""
     descriptions: dict[Path, Any] = {}
     for root in folders:
-        found = {}
+        found: dict[Path, Any] = {}
         for path in sorted(root.rglob(SWEEP)):
             found |= {(path.parent / name).resolve(): run for name, run in (read_record(path) or {})["runs"].items()}
         for path in sorted(root.rglob(CONFIG)):

@@ -26,9 +26,8 @@ def data(args: Namespace) -> int:
     for split in ("train", "validation", "test"):
         if any(split in sizes for sizes in splits.values()):
             rows.append([f"({split})", *(str(sizes.get(split, "-")) for sizes in splits.values())])
-    print(
-        f"{len(catalog):,} images, {len(catalog.domains)} domains, {len(catalog.classes)} classes, read as {catalog.layout}\n"
-    )
+    sizes_found = f"{len(catalog):,} images, {len(catalog.domains)} domains, {len(catalog.classes)} classes"
+    print(f"{sizes_found}, read as {catalog.layout}\n")
     print(text_table(["class", *catalog.domains], rows))
     if unsplit := [name for name, sizes in splits.items() if "validation" not in sizes]:
         print(f"As sources, these get a seeded, stratified 9 : 1 validation split: {', '.join(unsplit)}")

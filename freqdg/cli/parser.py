@@ -15,8 +15,10 @@ def _add_device(parser: argparse.ArgumentParser) -> None:
 
 def _add_training(parser: argparse.ArgumentParser, many: bool) -> None:
     def axis(name: str, help: str, **options: Any) -> None:
-        names = [name, f"{name}s"] if many else [name]
-        parser.add_argument(*names, help=help, **options, **({"nargs": "+", "action": "extend"} if many else {}))
+        if many:
+            parser.add_argument(name, f"{name}s", nargs="+", action="extend", help=help, **options)
+        else:
+            parser.add_argument(name, help=help, **options)
 
     parser.add_argument("--data", metavar="PATH", help=f"{_DATA} (default: built-in demonstration digits)")
     axis("--target", "the domain to leave out" + " (default: each in turn)" * many, metavar="DOMAIN")

@@ -45,7 +45,7 @@ def _outlined(ink: Image.Image) -> Image.Image:
 
 def _printed(label: int, random: np.random.Generator) -> Image.Image:
     font = ImageFont.truetype(
-        Path(matplotlib.get_data_path(), "fonts/ttf", random.choice(_FONTS)), random.integers(28, 36)
+        Path(matplotlib.get_data_path(), "fonts/ttf", random.choice(_FONTS)), int(random.integers(28, 36))
     )
     dark, light = tuple(random.integers(0, 100, 3)), tuple(random.integers(156, 256, 3))
     paper, ink = (dark, light) if random.random() < 0.5 else (light, dark)

@@ -26,7 +26,7 @@ def name_classes(groups: Sequence[Sequence[Entry]]) -> list[Entry]:
         {(label, name_key(folder)) for label, folder in {(e.label, _folder(e)) for e in group}} for group in groups
     ]
     entries = [entry for group in groups for entry in group]
-    folders_of = defaultdict(set)
+    folders_of: dict[str, set[str]] = defaultdict(set)
     for group, group_pairs in zip(groups, pairs, strict=True):
         folders_of[name_key(group[0].domain)] |= {folder for _, folder in group_pairs}
     folders = list(folders_of.values())

@@ -46,7 +46,8 @@ class Scan:
 
 
 def scan(root: Path) -> Scan:
-    other_files, ignored = [], []
+    other_files: list[str] = []
+    ignored: list[str] = []
 
     def visit(name: str, path: str, above: frozenset[str], progress: tqdm) -> Folder:
         folder, real = Folder(name, path), os.path.realpath(root / path)

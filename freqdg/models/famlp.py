@@ -54,7 +54,7 @@ def add_fourier_filters(
     for a ResNet; the others know their own. Returns `model`.
     """
     if isinstance(model, ResNet):
-        blocks = [block for stage in (model.layer1, model.layer2, model.layer3, model.layer4) for block in stage]
+        blocks = [block for stage in range(1, 5) for block in model.get_submodule(f"layer{stage}").children()]
         sizes = _stage_inputs(model, blocks, image_size)
     elif isinstance(model, (MlpMixer, VisionTransformer)):
         blocks = list(model.blocks)

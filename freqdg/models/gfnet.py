@@ -51,7 +51,7 @@ class GFNet(nn.Module):
             block.enhancement = LowRankEnhancement(self.channels, width, rank, spectral=False)
 
     def load_checkpoint(self, path: Path) -> None:
-        """Loads a checkpoint of the GFNet authors' format, resampled to this image size. Another task's head is left."""
+        """Loads a checkpoint in GFNet's own format, resampled to this image size, without another task's head."""
         with torch.serialization.safe_globals([argparse.Namespace]):  # training scripts save their flags
             checkpoint = torch.load(path, map_location="cpu", weights_only=True)
         if "model" not in checkpoint:

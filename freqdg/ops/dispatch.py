@@ -96,7 +96,9 @@ def _triton_declines(device: torch.device) -> str | None:
     try:
         import_module("triton").runtime.driver.active.get_current_target()
     except Exception as error:  # it compiles its own driver module first, and fails in many ways without a C compiler
-        warnings.warn(f"freqdg runs unaccelerated on the GPU: Triton cannot start ({error})", RuntimeWarning, stacklevel=2)
+        warnings.warn(
+            f"freqdg runs unaccelerated on the GPU: Triton cannot start ({error})", RuntimeWarning, stacklevel=2
+        )
         return f"Triton cannot start ({error})"
     return None
 

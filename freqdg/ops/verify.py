@@ -99,7 +99,8 @@ def expected_results(case: Case, inputs: Sequence[Tensor], grad: Tensor) -> list
             out = case(*leaves, *parameters)
         out.backward(_wide(grad_chunk))
         pieces.append([out.detach(), *(x.grad for x in leaves)])
-    return [*(torch.cat(parts) for parts in zip(*pieces, strict=True)), *(x.grad for x in parameters)]  # type: ignore[misc]
+    summed = [x.grad for x in parameters if x.grad is not None]
+    return [torch.cat(parts) for parts in zip(*pieces, strict=True)] + summed
 
 
 def compare(case: Case, backend: str, device: torch.device) -> Comparison:

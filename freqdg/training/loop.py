@@ -207,7 +207,8 @@ def train(plan: Plan, folder: Path, world: World) -> dict[str, Any]:
         # What can fail on bad settings comes before the folder, so that the corrected command is not "another run".
         run = _Run(plan, folder, world)
         with closing(run.batches()) as batches:
-            check_kernels(run.stepper.method, *next(batches), plan.config.precision)
+            images, labels = next(batches)
+        check_kernels(run.stepper.method, images, labels, plan.config.precision)
         if world.leads:
             stack.enter_context(files.claimed(folder, plan.description))
         if result := finished():  # by a process that this one waited for

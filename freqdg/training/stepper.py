@@ -46,7 +46,7 @@ class Stepper:
     def __init__(self, method: Erm, config: Config, steps: int, world: World) -> None:
         self.method, self.config, self.steps, self.world = method.to(world.device), config, steps, world
         if is_convolutional(config.backbone):
-            method.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+            method.to(memory_format=torch.channels_last)
         self.optimiser = torch.optim.SGD(
             _parameter_groups(method, config), momentum=config.momentum, nesterov=config.nesterov, fused=True
         )

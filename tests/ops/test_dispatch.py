@@ -2,6 +2,7 @@ import os
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 import torch
@@ -87,3 +88,9 @@ print([freqdg.ops.spectral_filter(torch.ones(2, 2), torch.tensor([3.0, 0])).sum(
     result = python(code, PYTHONWARNINGS="always")
     assert result.stdout.strip() == "[12.0, 12.0]"
     assert result.stderr.count("runs unaccelerated") == 1
+
+
+@pytest.mark.skipif("libasan" not in os.environ.get("LD_PRELOAD", ""), reason="part of `make sanitize`")
+def test_the_loaded_module_has_the_sanitizers():
+    binary = Path(engine.load("_cpu").__file__).read_bytes()
+    assert b"__asan_report" in binary and b"__ubsan_handle" in binary

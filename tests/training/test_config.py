@@ -12,7 +12,8 @@ def test_every_named_recipe_has_one_length_and_a_batch(name):
 
 
 def test_flags_override_a_file_which_overrides_its_parent(tmp_path):
-    text = 'extends = "ffdi-office-home"\r\n# café\r\ndata = "here"\r\nseed = 4\r\nradius = 10\r\n[rates]\r\ndecoder = 0.3\r\n'
+    text = 'extends = "ffdi-office-home"\r\n# café\r\n'
+    text += 'data = "here"\r\nseed = 4\r\nradius = 10\r\n[rates]\r\ndecoder = 0.3\r\n'
     for encoding in ("utf-8", "utf-8-sig", "utf-16", "cp1252"):
         (tmp_path / "mine.toml").write_bytes(text.encode(encoding))
         config = load_config(str(tmp_path / "mine.toml"), {"seed": 5})

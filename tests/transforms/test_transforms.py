@@ -29,7 +29,7 @@ def test_frequency_noise_changes_amplitude_inside_the_radius_and_phase_outside()
     outer, inner = (..., slice(4, 9)), (..., slice(1, 4), slice(1, 4))
     assert error(after[outer].abs(), before[outer].abs()) < 1e-4
     turn = (after[outer] / before[outer]).angle()
-    assert 0.3 < turn.std() and turn.abs().max() <= 0.2 * torch.pi + torch.pi / 6 + 1e-3
+    assert turn.std() > 0.3 and turn.abs().max() <= 0.2 * torch.pi + torch.pi / 6 + 1e-3
     assert (after[inner] / before[inner]).angle().sin().abs().max() < 1e-3
     gain = after[..., 0, 0].real / before[..., 0, 0].real
     assert 0.49 < gain.min() < 0.6 and 1.4 < gain.max() < 1.51

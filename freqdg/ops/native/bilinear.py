@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from freqdg.ops.native import engine
+from freqdg.ops.reference.bilinear import with_weight
 
 
 def declines(a: Tensor, *_: Any) -> str | None:
@@ -18,7 +19,7 @@ def _call(a: Tensor, b: Tensor, weight: Tensor | None, eps: float, *tensors: Ten
 
 
 def forward(a: Tensor, b: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
-    weight, eps = rest if len(rest) == 2 else (None, *rest)
+    weight, eps = with_weight(rest, 2)
     batch = a.shape[0]
     out = a.new_empty(batch, a.shape[1] * b.shape[1]) if weight is None else weight.new_empty(batch, weight.shape[0])
     inverse_norm = a.new_empty(batch, dtype=torch.float32)
@@ -27,7 +28,7 @@ def forward(a: Tensor, b: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
 
 
 def backward(grad: Tensor, a: Tensor, b: Tensor, *rest: Any) -> tuple[Tensor | None, ...]:
-    weight, out, inverse_norm, eps, needs = rest if len(rest) == 5 else (None, *rest)
+    weight, out, inverse_norm, eps, needs = with_weight(rest, 5)
     a_grad = torch.zeros_like(a, dtype=torch.float32) if needs[0] else None
     b_grad = torch.zeros_like(b, dtype=torch.float32) if needs[1] else None
     weight_grad = torch.empty_like(weight) if weight is not None and needs[2] else None

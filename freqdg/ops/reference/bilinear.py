@@ -12,6 +12,11 @@ from torch import Tensor
 from freqdg.ops.reference import normaliser, working_dtype
 
 
+def with_weight(rest: tuple[Any, ...], count: int) -> tuple[Any, ...]:
+    """The `count` arguments after `a` and `b`, with None for the weight that pooling lacks."""
+    return rest if len(rest) == count else (None, *rest)
+
+
 def _feature(a: Tensor, b: Tensor, eps: float) -> tuple[Tensor, ...]:
     dtype = working_dtype(a.dtype)
     scale_a, scale_b = normaliser(a.to(dtype)), normaliser(b.to(dtype))
@@ -29,25 +34,23 @@ def _feature(a: Tensor, b: Tensor, eps: float) -> tuple[Tensor, ...]:
 
 
 def forward(a: Tensor, b: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
-    """`rest` is `(eps,)` or `(weight, eps)`."""
-    *weight, eps = rest
+    weight, eps = with_weight(rest, 2)
     *_, y, inverse_norm = _feature(a, b, eps)
     z = (y * inverse_norm).flatten(1)
-    return z @ weight[0].T if weight else z.to(a.dtype), inverse_norm.flatten()
+    return z.to(a.dtype) if weight is None else z @ weight.T, inverse_norm.flatten()
 
 
 def backward(grad: Tensor, a: Tensor, b: Tensor, *rest: Any) -> tuple[Tensor | None, ...]:
-    """`rest` is `(out, inverse_norm, eps, needs)`, after the weight if there is one."""
-    *weight, _, _, eps, needs = rest
+    weight, _out, _inverse_norm, eps, needs = with_weight(rest, 5)
     scaled_a, scaled_b, scale_a, scale_b, root, y, inverse_norm = _feature(a, b, eps)
     z = y * inverse_norm
     a_grad = b_grad = None
     if needs[0] or needs[1]:
-        z_grad = (grad @ weight[0] if weight else grad.to(z.dtype)).reshape(z.shape)
+        z_grad = (grad.to(z.dtype) if weight is None else grad @ weight).reshape(z.shape)
         y_grad = (z_grad - z * (z_grad * z).sum((1, 2), keepdim=True)) * inverse_norm
         m_grad = y_grad * root * (1 - y.abs() * root / 2)
         a_grad = (m_grad @ scaled_b * scale_a).to(a.dtype) if needs[0] else None
         b_grad = (m_grad.mT @ scaled_a * scale_b).to(b.dtype) if needs[1] else None
-    if not weight:
+    if weight is None:
         return a_grad, b_grad
     return a_grad, b_grad, grad.T @ z.flatten(1) if needs[2] else None

@@ -1,0 +1,40 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+INSTALLED := $(VENV)/.freqdg-installed
+
+.PHONY: setup demo test lint bench sanitize gpu-check
+
+setup: $(INSTALLED)
+
+$(INSTALLED): pyproject.toml setup.py CMakeLists.txt $(wildcard csrc/*/*)
+	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install -e ".[dev,bench]"
+	touch $@
+
+demo: setup
+	$(BIN)/freqdg train --method ffdi
+	$(BIN)/freqdg train --method famlp
+
+test: setup
+	$(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist worksteal
+
+lint: setup
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy freqdg kernels bench setup.py
+
+bench: setup
+	$(BIN)/python -m bench
+
+# The op tests on a copy of the package whose C++ has AddressSanitizer and UBSan.
+sanitize: setup
+	rm -rf build/sanitized
+	FREQDG_SANITIZE=1 FREQDG_CUDA=0 $(BIN)/python -m pip install -q --no-deps --target build/sanitized .
+	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
+	ASAN_OPTIONS=detect_leaks=0 PYTHONPATH=build/sanitized:. $(BIN)/python -P -m pytest -q -s -o pythonpath= \
+		tests/ops -k "(baseline or avx or thread_count or sanitizers) and not penalty and not gpu"
+
+# Offline, with the packages that $(PYTHON) already has. STAGES picks some; OUT is where the log and the record go.
+gpu-check:
+	$(PYTHON) -m bench.gpu_check $(STAGES) $(if $(OUT),--out $(OUT))

@@ -1,0 +1,94 @@
+"""Clocks and memory gauges."""
+
+import ctypes
+import re
+import time
+from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import torch
+
+Call = Callable[[], object]
+
+
+def seconds(call: Call, device: torch.device, repeats: int = 1) -> float:
+    """Per call. On a GPU it is the time between two events, so it includes any wait for the host's launches."""
+    if device.type != "cuda":
+        began = time.perf_counter()
+        for _ in range(repeats):
+            call()
+        return (time.perf_counter() - began) / repeats
+    start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+    torch.cuda.synchronize()
+    start.record()
+    for _ in range(repeats):
+        call()
+    end.record()
+    end.synchronize()
+    return start.elapsed_time(end) / 1e3 / repeats
+
+
+def in_turn(calls: Mapping[str, Call], device: torch.device, budget: float = 2.0) -> dict[str, list[float]]:
+    """The 10th, 50th and 90th percentiles in milliseconds. Contenders alternate, so that they share any drift."""
+    for call in calls.values():
+        call()
+    rough = {name: seconds(call, device) for name, call in calls.items()}
+    repeats = {name: int(np.clip(0.01 / t, 1, 50)) for name, t in rough.items()}
+    rounds = int(np.clip(budget / sum(rough[name] * repeats[name] for name in calls), 5, 40))
+    samples = [[1e3 * seconds(call, device, repeats[name]) for name, call in calls.items()] for _ in range(rounds)]
+    quantiles = np.quantile(samples, [0.1, 0.5, 0.9], axis=0).T
+    return {name: [float(f"{q:.4g}") for q in row] for name, row in zip(calls, quantiles, strict=True)}
+
+
+def captured(call: Call) -> Call:
+    side = torch.cuda.Stream()
+    side.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(side):
+        call()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph, stream=side):
+        call()
+    return graph.replay
+
+
+def _resident(field: str) -> int:
+    return 1024 * int(re.findall(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[0])
+
+
+def peak_mib(call: Call, device: torch.device) -> float:
+    """The most memory in use during the call, above what was in use before it. On the CPU: resident pages, on Linux."""
+    if device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        call()
+        return round((torch.cuda.max_memory_allocated() - before) / 2**20, 1)
+    with ThreadPoolExecutor(1) as fresh:  # a new thread, so that the kernels' kept scratch is counted too
+        ctypes.CDLL(None).malloc_trim(0)
+        Path("/proc/self/clear_refs").write_text("5")
+        before = _resident("VmRSS")
+        fresh.submit(call).result()
+        return round((_resident("VmHWM") - before) / 2**20, 1)
+
+
+def machine_limits(device: torch.device) -> dict[str, float]:
+    """Copy bandwidth in GB/s, and the best matrix product in GFLOP/s for each dtype."""
+
+    def best(call: Call) -> float:
+        return min(seconds(call, device) for _ in range(12))
+
+    source = torch.ones(1 << 27, device=device)
+    target = source.clone()
+    limits = {"bandwidth": 2 * source.nbytes / best(lambda: target.copy_(source)) / 1e9}
+    side = 8192 if device.type == "cuda" else 2048
+    for name in ("float32", "bfloat16"):
+        x = torch.randn(side, side, device=device).to(getattr(torch, name))
+        products: list[Call] = [partial(torch.mm, x, x)]
+        if device.type == "cpu" and name == "float32":  # MKL leaves AVX-512 unused on AMD; oneDNN does not
+            products.append(partial(torch.nn.functional.linear, x.to_mkldnn(), x.to_mkldnn()))
+        limits[name] = 2 * side**3 / min(map(best, products)) / 1e9
+    if device.type == "cuda":  # float32 accuracy costs three TF32 products, each at half bfloat16's rate
+        limits["float32"] = max(limits["float32"], limits["bfloat16"] / 6)
+    return {name: round(value, 1) for name, value in limits.items()}
