@@ -26,7 +26,8 @@ from freqdg.ops.native import engine
 
 STAGES = ("ops", "scaling", "steps", "docs")
 # Every contender keeps its pages. Page faults would make the ones that allocate most look several times slower.
-_ALLOCATOR = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 40)}
+# One arena, because only the first can give its pages back before memory is gauged.
+_ALLOCATOR = {"MALLOC_ARENA_MAX": "1", "MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 40)}
 
 
 def _hardware(device: torch.device) -> str:
@@ -78,7 +79,8 @@ def main() -> None:
         for stage in args.stages:
             for name, job in _jobs(stage, device):
                 if re.search(args.only, name):
-                    row = record.setdefault(stage, {})[name] = job() | {"commit": commit}
+                    row: dict[str, Any] = job() | {"commit": commit}
+                    record.setdefault(stage, {})[name] = row
                     path.write_text(json.dumps(record, indent=1) + "\n")
                     times = ", ".join(f"{who} {ms[1]:.3g}" for who, ms in row.get("both", row)["ms"].items())
                     print(f"{name}: {times} ms", *row.get("excluded", {}).items(), flush=True)

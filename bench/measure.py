@@ -38,7 +38,13 @@ def in_turn(calls: Mapping[str, Call], device: torch.device, budget: float = 2.0
     rough = {name: seconds(call, device) for name, call in calls.items()}
     repeats = {name: int(np.clip(0.01 / t, 1, 50)) for name, t in rough.items()}
     rounds = int(np.clip(budget / sum(rough[name] * repeats[name] for name in calls), 5, 40))
-    samples = [[1e3 * seconds(call, device, repeats[name]) for name, call in calls.items()] for _ in range(rounds)]
+
+    def sample(name: str) -> float:
+        if rough[name] < 0.2:  # let the last contender's threads stop spinning, and its data leave the cache
+            seconds(calls[name], device, repeats[name])
+        return 1e3 * seconds(calls[name], device, repeats[name])
+
+    samples = [[sample(name) for name in calls] for _ in range(rounds)]
     quantiles = np.quantile(samples, [0.1, 0.5, 0.9], axis=0).T
     return {name: [float(f"{q:.4g}") for q in row] for name, row in zip(calls, quantiles, strict=True)}
 

@@ -85,8 +85,8 @@ def gram_projection(
     return ((wide @ kept) @ kept.mH).to(x.dtype)
 
 
-class _ArrayEigh(torch.autograd.Function):
-    """The eigenvectors from CuPy's batched solver; NumPy's for a CPU tensor."""
+class ArrayEigh(torch.autograd.Function):
+    """The eigenvectors from CuPy's batched solver; NumPy's for a CPU tensor, which is how it is tested."""
 
     @staticmethod
     def forward(ctx: Any, gram: Tensor) -> Tensor:
@@ -129,10 +129,8 @@ def contenders(case: Case, device: torch.device, compiled: bool = True) -> list[
         ]
         if gpu and case.shapes[0][1] >= case.shapes[0][2]:
             found.append(Contender("svd, gesvda", partial(svd_projection, rank=case.option, driver="gesvda"), False))
-        if find_spec("cupy" if gpu else "numpy"):
-            found.append(
-                Contender(f"Gram + {'CuPy' if gpu else 'NumPy'}", partial(eager, eigh=_ArrayEigh.apply), False)
-            )
+        if gpu and find_spec("cupy"):
+            found.append(Contender("Gram + CuPy", partial(eager, eigh=ArrayEigh.apply), False))
     else:
         plain = {"bilinear_pool": eager_pool, "bilinear_classify": eager_classify}
         eager = plain.get(case.op) or partial(eager_filter, dim=case.option)  # type: ignore[assignment]

@@ -38,7 +38,6 @@ struct Window {
     for (Index i = 0; i < kTile; ++i) {
       const T* from = matrix + offset + i * stride;
       unroll<kTile / kLanes>([&](auto j) FREQDG_LAMBDA {
-        __builtin_prefetch(from + kTile + j * kLanes, 0, 1);
         store(tile + i * kTile + j * kLanes, read(from + j * kLanes, i < rows ? columns - j * kLanes : 0) * scale);
       });
     }
@@ -49,7 +48,6 @@ struct Window {
       for (Index j = 0; j < columns; j += kLanes) {
         float* to = matrix + offset + i * stride + j;
         const Floats value = load(tile + i * kTile + j);
-        __builtin_prefetch(to + kTile, 0, 1);
         write(to, accumulate ? value + read(to, columns - j) : value, columns - j);
       }
     }
@@ -83,12 +81,15 @@ class Worker {
 
   // Adds to the unnormalised logits [batch, classes] and to |y|^2 [batch]; pooling stores y in `feature` instead.
   void forward(Range batch, Range tiles_a, Range tiles_b, double* logits, double* squares, float* feature) {
-    walk(batch, tiles_a, tiles_b, [&](const Window& window, Range slab, const float* b, float*) {
+    walk(batch, tiles_a, tiles_b, [&](const Window& window, const Window& next, Range slab, const float* b, float*) {
       for (Index first = slab.begin; first < slab.end; first += plan_.chunk) {
         const Index count = min(plan_.chunk, slab.end - first);
         for (Index i = 0; i < count; ++i) {
           const Index at = (first + i - slab.begin) * plan_.operand;
-          outer_product(args_.positions, a_ + at, b + at, m_);
+          ahead_.reset();
+          expect_operands(a_ + at + plan_.operand, b + at + plan_.operand);
+          expect_weights(args_.weight, next, slab, first + i);
+          outer_product(args_.positions, a_ + at, b + at, m_, ahead_);
           squares[first + i] += signed_root(m_, samples_[first + i].eps, y_ + i * kTileStride);
         }
         if (feature) {
@@ -103,7 +104,7 @@ class Worker {
   // `scaled_grad` is the logits' gradient over |y|. `weight_grad` receives this range of samples' part.
   void backward(Range batch, Range tiles_a, Range tiles_b, const float* scaled_grad, float* weight_grad) {
     const Index classes = args_.classes;
-    walk(batch, tiles_a, tiles_b, [&](const Window& window, Range slab, const float* b, float* b_grad) {
+    walk(batch, tiles_a, tiles_b, [&](const Window& window, const Window& next, Range slab, const float* b, float* b_grad) {
       for (Index first = slab.begin; first < slab.end; first += plan_.chunk) {
         const Index count = min(plan_.chunk, slab.end - first);
         const float* g = scaled_grad + first * classes;
@@ -117,6 +118,11 @@ class Worker {
         }
         for (Index i = 0; i < count; ++i) {
           const Index at = (first + i - slab.begin) * plan_.operand;
+          ahead_.reset();
+          if (input_grads()) expect_operands(b_grad + at, a_grad_ + at);
+          expect_operands(a_ + at + plan_.operand, b + at + plan_.operand);
+          expect_weights(input_grads() ? args_.weight : nullptr, next, slab, first + i);
+          expect_weights(weight_grad, window, slab, first + i);
           sample_backward(samples_[first + i], a_ + at, b + at, y_ + i * kTileStride, a_grad_ + at, b_grad + at);
         }
         if (weight_grad) {
@@ -133,19 +139,33 @@ class Worker {
  private:
   bool input_grads() const { return args_.a_grad || args_.b_grad; }
 
+  void expect_operands(const float* first, const float* second) {
+    ahead_.add(first, min<Index>(args_.positions, 128), kTile);
+    ahead_.add(second, min<Index>(args_.positions, 128), kTile);
+  }
+
+  // Each sample of the slab fetches its share of the window, in every class.
+  void expect_weights(const float* weights, const Window& window, Range slab, Index sample) {
+    const Range rows = share(args_.classes * kTile, slab.size(), sample - slab.begin);
+    for (Index row = rows.begin; weights && row < rows.end; row = round_up(row + 1, kTile)) {
+      const float* first = weights + row / kTile * plan_.features + window.offset + row % kTile * window.stride;
+      ahead_.add(first, min(rows.end, round_up(row + 1, kTile)) - row, window.stride);
+    }
+  }
+
   void sample_backward(const Sample& sample, const float* a, const float* b, float* y, float* a_grad, float* b_grad) {
     const Index positions = args_.positions;
-    outer_product(positions, a, b, m_);
+    outer_product(positions, a, b, m_, ahead_);
     if (!input_grads()) {
       signed_root(m_, sample.eps, y);
       return;
     }
     if (sample.cancels) refine_cancelled(positions, a, b, m_);
     signed_root_backward(sample, m_, y);
-    if (args_.b_grad) gemm<float>(positions, kTile, kTile, {a, kTile, 1}, m_, kTile, b_grad, kTile, true);
+    if (args_.b_grad) gemm<float>(positions, kTile, kTile, {a, kTile, 1}, m_, kTile, b_grad, kTile, true, &ahead_);
     if (args_.a_grad) {
       transpose_tile(m_, m_t_);
-      gemm<float>(positions, kTile, kTile, {b, kTile, 1}, m_t_, kTile, a_grad, kTile, true);
+      gemm<float>(positions, kTile, kTile, {b, kTile, 1}, m_t_, kTile, a_grad, kTile, true, &ahead_);
     }
   }
 
@@ -164,7 +184,7 @@ class Worker {
     }
   }
 
-  // Calls visit(window, slab, packed b, b's packed gradient) for each tile, with a and the weights packed too.
+  // Calls visit(window, the next one, slab, packed b, b's packed gradient) for each tile, with a and the weights packed too.
   template <class Visit>
   void walk(Range batch, Range tiles_a, Range tiles_b, Visit visit) {
     const bool needs_weight = !args_.grad || input_grads();
@@ -185,7 +205,7 @@ class Worker {
             for (Index k = 0; needs_weight && k < args_.classes; ++k) {
               window.get(args_.weight + k * plan_.features, 1, weight_ + k * kTileStride);
             }
-            visit(window, slab, slot(b_, j), slot(b_grad_, j));
+            visit(window, j + 1 < end ? Window(args_, i, j + 1) : Window(args_, i + 1, start), slab, slot(b_, j), slot(b_grad_, j));
           }
           flush(a_grad_, args_.channels_a, &Sample::scale_a, slab, i, args_.a_grad);
         }
@@ -199,6 +219,7 @@ class Worker {
   const BilinearArgs& args_;
   const Plan& plan_;
   const Sample* samples_;
+  Lookahead ahead_;
   float *y_, *m_, *weight_, *a_, *b_;
   float *m_t_ = nullptr, *weight_grad_ = nullptr, *a_grad_ = nullptr, *b_grad_ = nullptr;
 };

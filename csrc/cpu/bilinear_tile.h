@@ -56,9 +56,14 @@ inline void pack_channels(const BilinearArgs& args, const void* data, Index chan
       const auto* from = static_cast<const decltype(type)*>(data) + (sample * channels + first) * positions;
       for (Index p = 0; p < positions; p += kLanes) {
         Floats block[kLanes];
-        unroll<kLanes>([&](auto i) FREQDG_LAMBDA {
-          block[i] = read(from + i * positions + p, i < rows ? positions - p : 0) * scale;
-        });
+        if (rows >= kLanes && positions - p >= kLanes) {
+          unroll<kLanes>([&](auto i) FREQDG_LAMBDA {
+            __builtin_prefetch(from + (2 * kLanes + i) * positions + p);
+            block[i] = read(from + i * positions + p) * scale;
+          });
+        } else {
+          for (int i = 0; i < kLanes; ++i) block[i] = read(from + i * positions + p, i < rows ? positions - p : 0) * scale;
+        }
         transpose(block);
         unroll<kLanes>([&](auto i) FREQDG_LAMBDA {
           if (p + i < positions) store(packed + (p + i) * kTile + c, block[i]);
@@ -86,11 +91,11 @@ inline void add_channels(const float* packed, Index positions, Index channels, I
 }
 
 // m = a^T b for packed a and b. Long sums go in blocks, for the cache and against rounding error.
-inline void outer_product(Index positions, const float* a, const float* b, float* m) {
+inline void outer_product(Index positions, const float* a, const float* b, float* m, Lookahead& ahead) {
   constexpr Index kBlock = 96;
   for (Index p = 0; p < positions; p += kBlock) {
     gemm<float>(kTile, kTile, min(kBlock, positions - p), {a + p * kTile, 1, kTile}, b + p * kTile, kTile, m, kTile,
-                p > 0);
+                p > 0, &ahead);
   }
 }
 

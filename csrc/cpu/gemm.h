@@ -16,10 +16,37 @@ struct Strided {
   Index row_stride, column_stride;
 };
 
+// Memory that will be needed soon, in pieces of 256 bytes. A product fetches one at every other step, so the wait
+// hides behind its arithmetic; fetched all at once, they would stall it.
+class Lookahead {
+ public:
+  void reset() { next_ = end_ = 0; }
+  void add(const float* first, Index count, Index stride) {
+    count = min(count, kCapacity - end_);
+    for (Index i = 0; i < count; ++i) pieces_[end_ + i] = first + i * stride;
+    end_ += count;
+  }
+  // The pieces for a product of this depth.
+  Range take(Index depth) {
+    const Index first = next_;
+    return {first, next_ = min(first + depth / 2, end_)};
+  }
+  FREQDG_INLINE void fetch(Index piece) const {
+    unroll<4>([&](auto line) FREQDG_LAMBDA { __builtin_prefetch(pieces_[piece] + 16 * line, 0, 2); });
+  }
+
+ private:
+  static constexpr Index kCapacity = 768;
+  const float* pieces_[kCapacity];
+  Index next_ = 0, end_ = 0;
+};
+
 template <int Rows, int Vectors, class T>
-void gemm_tile(Index depth, Strided<T> a, const T* b, Index ldb, T* c, Index ldc, bool accumulate) {
+void gemm_tile(Index depth, Strided<T> a, const T* b, Index ldb, T* c, Index ldc, bool accumulate, Lookahead* ahead) {
   Vector<T> total[Rows][Vectors] = {};
+  Range pieces = ahead ? ahead->take(depth) : Range{};
   for (Index k = 0; k < depth; ++k, a.data += a.column_stride, b += ldb) {
+    if (pieces.begin < pieces.end && k % 2 == 0) ahead->fetch(pieces.begin++);
     Vector<T> row[Vectors];
     unroll<Vectors>([&](auto v) FREQDG_LAMBDA { row[v] = load(b + v * kLanesOf<T>); });
     unroll<Rows>([&](auto r) FREQDG_LAMBDA {
@@ -38,7 +65,7 @@ void gemm_tile(Index depth, Strided<T> a, const T* b, Index ldb, T* c, Index ldc
 // c[rows, columns] = (or +=) a[rows, depth] b[depth, columns]. Rows of b and c are padded to whole vectors.
 template <class T>
 void gemm(Index rows, Index columns, Index depth, Strided<T> a, const T* b, Index ldb, T* c, Index ldc,
-          bool accumulate = false) {
+          bool accumulate = false, Lookahead* ahead = nullptr) {
   const Index vectors = ceil_div(columns, kLanesOf<T>), tiles = ceil_div(rows, kGemmRows);
   const Index height = rows / tiles, taller = rows % tiles;  // even heights: a one-row remainder would crawl
   for (Index v = 0; v < vectors; v += kGemmVectors) {
@@ -47,7 +74,7 @@ void gemm(Index rows, Index columns, Index depth, Strided<T> a, const T* b, Inde
         with_constant<kGemmRows>(height + (tile < taller), [&](auto count) FREQDG_LAMBDA {
           const Strided<T> block{a.data + row * a.row_stride, a.row_stride, a.column_stride};
           const Index column = v * kLanesOf<T>;
-          gemm_tile<count, width>(depth, block, b + column, ldb, c + row * ldc + column, ldc, accumulate);
+          gemm_tile<count, width>(depth, block, b + column, ldb, c + row * ldc + column, ldc, accumulate, ahead);
         });
         row += height + (tile < taller);
       }

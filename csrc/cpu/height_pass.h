@@ -42,7 +42,7 @@ class HeightPass {
       if (whole && in_registers([&](auto h) { short_inverse<h>(spectra + spectrum + column, scale, data + offset); })) {
         return;
       }
-      layout_.grid ? tangle_grid(spectra + spectrum, column) : tangle_plane(spectra + spectrum, column);
+      layout_.grid ? tangle_grid(spectra + spectrum, column) : tangle_plane(spectra + spectrum, column, data + offset);
       inverse_fft(plan_, strip_, spare_);
       whole ? store_strip<true>(data + offset, scale, first, second) : store_strip<false>(data + offset, scale, first, second);
     });
@@ -79,7 +79,7 @@ class HeightPass {
       top = max(top, whole ? load_strip<true>(data + offset, scale, first, second)
                            : load_strip<false>(data + offset, scale, first, second));
       fft(plan_, strip_, spare_);
-      layout_.grid ? untangle_grid(column, spectra + spectrum) : untangle_plane(column, spectra + spectrum);
+      layout_.grid ? untangle_grid(column, spectra + spectrum) : untangle_plane(column, spectra + spectrum, data + offset + ahead_);
     });
     return top;
   }
@@ -90,12 +90,19 @@ class HeightPass {
     __builtin_prefetch(row + column_stride);
   }
 
+  // A plane's rows are fetched a few at a time between transposes, which hide the wait.
+  FREQDG_INLINE void prefetch_rows(const T* strip, Index batch) const {
+    const Index first = batch * kLanes / 2, end = min(first + kLanes / 2, height_);
+    for (Index h = first; h < end; ++h) prefetch(strip + h * row_stride_, kLanes);
+  }
+
   template <bool Whole>
   __attribute__((noinline)) Ints load_strip(const T* from, float scale, Index first, Index second) const {
     const Index row_stride = row_stride_, column_stride = column_stride_, ahead = ahead_;
+    const bool grid = layout_.grid;
     Ints top{};
     for (Complex *z = strip_, *end = z + height_; z < end; ++z, from += row_stride) {
-      prefetch(from + ahead, column_stride);
+      if (grid) prefetch(from + ahead, column_stride);
       const Floats a = read(from, Whole ? kLanes : first), b = read(from + column_stride, Whole ? kLanes : second);
       top = max(top, larger_magnitude((Ints)abs(a), b));
       z->re = a * scale;
@@ -107,8 +114,9 @@ class HeightPass {
   template <bool Whole>
   __attribute__((noinline)) void store_strip(T* to, float scale, Index first, Index second) const {
     const Index row_stride = row_stride_, column_stride = column_stride_, ahead = ahead_;
+    const bool grid = layout_.grid;
     for (const Complex *z = strip_, *end = z + height_; z < end; ++z, to += row_stride) {
-      prefetch(to + ahead, column_stride);
+      if (grid) prefetch(to + ahead, column_stride);
       write(to, z->re * scale, Whole ? kLanes : first);
       write(to + column_stride, z->im * scale, Whole ? kLanes : second);
     }
@@ -176,7 +184,7 @@ class HeightPass {
 
   // A plane's lanes turn from columns to frequencies here, one square block at a time. The four parts of a
   // strip's spectrum are A.re, A.im, B.re and B.im.
-  __attribute__((noinline)) void untangle_plane(Index column, Complex* spectrum) const {
+  __attribute__((noinline)) void untangle_plane(Index column, Complex* spectrum, const T* next_strip) const {
     for (Index line = 0; line < layout_.lines; ++line) {
       Complex parts[kLanes][2];
       for (int lane = 0; lane < kLanes; ++lane) {
@@ -185,6 +193,7 @@ class HeightPass {
       }
       for (int part = 0; part < 4; ++part) {
         const Index w = (column + part / 2) * kLanes, count = width_ - w;
+        prefetch_rows(next_strip, 4 * line + part);
         if (count <= 0) break;
         Floats block[kLanes];
         unroll<kLanes>([&](auto i) FREQDG_LAMBDA { block[i] = reinterpret_cast<const Floats*>(parts[i])[part]; });
@@ -197,11 +206,12 @@ class HeightPass {
     }
   }
 
-  __attribute__((noinline)) void tangle_plane(const Complex* spectrum, Index column) const {
+  __attribute__((noinline)) void tangle_plane(const Complex* spectrum, Index column, const T* strip) const {
     for (Index line = 0; line < layout_.lines; ++line) {
       Complex parts[kLanes][2];
       for (int part = 0; part < 4; ++part) {
         const Index w = (column + part / 2) * kLanes, count = width_ - w;
+        prefetch_rows(strip, 4 * line + part);
         const Floats* from = reinterpret_cast<const Floats*>(spectrum + line * width_ + w) + part % 2;
         Floats block[kLanes];
         unroll<kLanes>([&](auto i) FREQDG_LAMBDA { block[i] = i < count ? from[2 * i] : Floats{}; });
