@@ -28,7 +28,7 @@ struct FftPlan {
 };
 
 // The radices that have a codelet.
-#define FREQDG_RADICES(F) F(1) F(2) F(3) F(4) F(5) F(6) F(7) F(8) F(10) F(12) F(14) F(16)
+#define FREQDG_RADICES(F) F(1) F(2) F(3) F(4) F(5) F(6) F(7) F(8) F(10) F(12) F(14)
 
 // out = filter(x, mask) when grad is null. Otherwise out is the gradient of x, and it or mask_grad may be null.
 struct FilterArgs {

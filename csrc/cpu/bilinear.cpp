@@ -14,14 +14,17 @@ struct Plan {
         tiles_b(ceil_div(args.channels_b, kTile)),
         features(args.channels_a * args.channels_b),
         operand(args.positions * kTile),
-        panel(min<Index>(tiles_b, args.weight ? 4 : 8)) {
+        by_batch(args.classes * features <= args.batch * (args.channels_a + args.channels_b) * args.positions),
+        panel(min<Index>(tiles_b, by_batch ? 8 : 4)) {
     constexpr Index kSlabFloats = Index{2} << 20;
     const Index fitting = args.weight ? max<Index>(kSlabFloats / (2 * (panel + 1) * operand), 1) : 1;
     slab = ceil_div(args.batch, ceil_div(args.batch, fitting));
     chunk = min<Index>(slab, args.classes > 16 ? 24 : 12);
   }
 
-  const Index tiles_a, tiles_b, features, operand, panel;
+  const Index tiles_a, tiles_b, features, operand;
+  const bool by_batch;  // reading the weights twice costs less than packing the samples twice
+  const Index panel;
   Index slab, chunk;
 };
 
@@ -269,10 +272,10 @@ class Call {
     });
   }
 
-  // Tasks split b's tiles first, so that each weight is read once, and then the batch.
+  // Tasks split b's tiles into stripes, and the batch into parts.
   void classify() {
     for_each_sample([&](Index i, Index) { samples_[i] = describe(args_, i); });
-    const Index stripes = min(threads_, plan_.tiles_b), parts = min(threads_ / stripes, args_.batch);
+    const Index stripes = min(most_stripes(), plan_.tiles_b), parts = min(threads_ / stripes, args_.batch);
     const Index count = args_.batch * args_.classes;
     const PerTask<double> sums(runtime_, stripes, count + args_.batch);
     for (Index stripe = 0; stripe < stripes; ++stripe) clear(sums[stripe], count + args_.batch);
@@ -294,12 +297,11 @@ class Call {
   }
 
   // In phase p, stripe s of a meets stripe s + p of b. No two tasks then share a row of either gradient, so there
-  // are no atomics and no copies to sum. Only threads beyond the stripes, which split the batch, need those.
+  // are no atomics. Only parts of the batch need their own copy of the weights' gradient.
   void backward() {
     float* scaled_grad = allocate<float>(runtime_, args_.batch * args_.classes);
     for_each_sample([&](Index i, Index) { prepare_backward(i, scaled_grad); });
-    const Index most_stripes = args_.weight ? threads_ : max<Index>(threads_ / args_.batch, 1);
-    const Index stripes = min(most_stripes, min(plan_.tiles_a, plan_.tiles_b));
+    const Index stripes = min(most_stripes(), min(plan_.tiles_a, plan_.tiles_b));
     const Index parts = min(threads_ / stripes, args_.batch);
     const Index weights = args_.weight_grad ? args_.classes * plan_.features : 0;
     const PerTask<float> copies(runtime_, parts - 1, weights);
@@ -321,6 +323,10 @@ class Call {
   }
 
  private:
+  Index most_stripes() const {
+    const Index parts = !args_.weight ? args_.batch : plan_.by_batch ? min<Index>(args_.batch, 2) : 1;
+    return max<Index>(threads_ / parts, 1);
+  }
   Worker worker(Index task) const { return Worker(args_, plan_, samples_, scratch_[task]); }
 
   template <class F>

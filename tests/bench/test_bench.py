@@ -1,0 +1,52 @@
+"""The benchmark's own machinery. Nothing here asserts a speed."""
+
+import sys
+from functools import partial
+
+import pytest
+import torch
+
+from bench import cases, document, ops
+from bench.measure import peak_mib
+from bench.peers import ArrayEigh, gram_projection
+from freqdg.ops.native import spectral_filter
+from tests import oracles
+
+CPU = torch.device("cpu")
+linux = pytest.mark.skipif(sys.platform != "linux", reason="memory is gauged through /proc")
+
+
+@linux
+@pytest.mark.parametrize(
+    "case", [cases.images(2, 9), cases.grid(2, 8), cases.projection(2, 8), cases.classify(2, 8)], ids=str
+)
+def test_every_peer_computes_the_same_thing(case):
+    row = ops.measure_case(case, CPU, thorough=False)
+    assert row["backend"] == "native" and not row["excluded"]
+    assert row["errors"].keys() == row["both"]["ms"].keys() and len(row["errors"]) >= 3
+    assert max(map(max, row["errors"].values())) < 1e-3
+
+
+def test_the_array_eigensolver_peer_has_the_right_gradient():
+    peer = partial(gram_projection, eigh=ArrayEigh.apply)
+    x = oracles.with_gap(2, 9, 5, 2, torch.complex64)
+    oracles.assert_matches(peer, oracles.low_rank_project, [x], tolerances=oracles.PROJECTION_TOLERANCES, rank=2)
+
+
+def test_a_wrong_result_is_never_timed(monkeypatch):
+    monkeypatch.setattr(spectral_filter, "forward", lambda x, mask: x.clone())
+    with pytest.raises(SystemExit, match="freqdg is wrong"):
+        ops.measure_case(cases.grid(2, 8), CPU, thorough=False)
+
+
+@linux
+def test_the_memory_gauge_sees_a_temporary():
+    assert 190 < peak_mib(lambda: torch.ones(50 << 20).sum(), CPU) < 215
+
+
+def test_the_page_is_what_the_records_give(tmp_path, monkeypatch):
+    committed = document.PAGE.read_text()
+    monkeypatch.setattr(document, "PAGE", tmp_path / "performance.md")
+    document.PAGE.write_text(committed.partition(document.MARKER)[0])
+    document.write_page()
+    assert document.PAGE.read_text() == committed
