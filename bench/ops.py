@@ -83,7 +83,7 @@ def measure_case(case: Case, device: torch.device, thorough: bool) -> dict[str, 
     def per_call(calls: dict[str, Call]) -> dict[str, list[float]]:
         return {
             name: [t / len(sets) for t in times]
-            for name, times in in_turn(calls, device, 2 if thorough else 0.5).items()
+            for name, times in in_turn(calls, device, 4 if thorough else 0.5).items()
         }
 
     for direction, run in {"forward": _forward, "both": _both}.items() if thorough else {"both": _both}.items():

@@ -3,7 +3,7 @@
 // A worker packs a panel of b's tiles for a slab of samples, then walks down a's tiles. Each weight tile is copied
 // once per slab and meets the samples a chunk at a time, so that classes x samples is a matrix product as well.
 // Nothing the size of the feature is ever stored by classification.
-#include "bilinear_tile.h"
+#include "bilinear_products.h"
 
 namespace freqdg::FREQDG_ISA {
 namespace {
@@ -63,12 +63,13 @@ class Worker {
  public:
   static Index scratch_size(const BilinearArgs& args, const Plan& plan) {
     const Index copies = args.grad ? 2 : 1;
-    return copies * (plan.slab * (plan.panel + 1) * plan.operand + (args.classes + 1) * kTileStride) +
-           plan.chunk * kTileStride;
+    return copies * (plan.slab * (plan.panel + 1) * plan.operand + args.classes * kTileStride) +
+           (plan.chunk + 1) * kTileStride + TileProducts::kScratch;
   }
 
   Worker(const BilinearArgs& args, const Plan& plan, const Sample* samples, float* scratch)
-      : args_(args), plan_(plan), samples_(samples) {
+      : args_(args), plan_(plan), samples_(samples), products_(args, scratch) {
+    scratch += TileProducts::kScratch;
     const auto take = [&](Index count) { return (scratch += count) - count; };
     y_ = take(plan.chunk * kTileStride);
     m_ = take(kTileStride);
@@ -76,7 +77,6 @@ class Worker {
     a_ = take(plan.slab * plan.operand);
     b_ = take(plan.slab * plan.panel * plan.operand);
     if (!args.grad) return;
-    m_t_ = take(kTileStride);
     weight_grad_ = take(args.classes * kTileStride);
     a_grad_ = take(plan.slab * plan.operand);
     b_grad_ = take(plan.slab * plan.panel * plan.operand);
@@ -89,10 +89,10 @@ class Worker {
         const Index count = min(plan_.chunk, slab.end - first);
         for (Index i = 0; i < count; ++i) {
           const Index at = (first + i - slab.begin) * plan_.operand;
-          ahead_.reset();
+          products_.ahead.reset();
           expect_operands(a_ + at + plan_.operand, b + at + plan_.operand);
           expect_weights(args_.weight, next, slab, first + i);
-          outer_product(args_.positions, a_ + at, b + at, m_, ahead_);
+          products_.outer(a_ + at, b + at, m_);
           squares[first + i] += signed_root(m_, samples_[first + i].eps, y_ + i * kTileStride);
         }
         if (feature) {
@@ -107,44 +107,45 @@ class Worker {
   // `scaled_grad` is the logits' gradient over |y|. `weight_grad` receives this range of samples' part.
   void backward(Range batch, Range tiles_a, Range tiles_b, const float* scaled_grad, float* weight_grad) {
     const Index classes = args_.classes;
-    walk(batch, tiles_a, tiles_b, [&](const Window& window, const Window& next, Range slab, const float* b, float* b_grad) {
-      for (Index first = slab.begin; first < slab.end; first += plan_.chunk) {
-        const Index count = min(plan_.chunk, slab.end - first);
-        const float* g = scaled_grad + first * classes;
-        if (!args_.weight) {
-          with_type(args_.dtype, [&](auto type) {
-            const auto* grad = static_cast<const decltype(type)*>(args_.grad) + first * plan_.features;
-            window.get(grad, args_.inverse_norm[first], y_);
-          });
-        } else if (input_grads()) {
-          gemm<float>(count, kTileSize, classes, {g, classes, 1}, weight_, kTileStride, y_, kTileStride);
-        }
-        for (Index i = 0; i < count; ++i) {
-          const Index at = (first + i - slab.begin) * plan_.operand;
-          ahead_.reset();
-          if (input_grads()) expect_operands(b_grad + at, a_grad_ + at);
-          expect_operands(a_ + at + plan_.operand, b + at + plan_.operand);
-          expect_weights(input_grads() ? args_.weight : nullptr, next, slab, first + i);
-          expect_weights(weight_grad, window, slab, first + i);
-          sample_backward(samples_[first + i], a_ + at, b + at, y_ + i * kTileStride, a_grad_ + at, b_grad + at);
-        }
-        if (weight_grad) {
-          gemm<float>(classes, kTileSize, count, {g, 1, classes}, y_, kTileStride, weight_grad_, kTileStride,
-                      first > slab.begin);
-        }
-      }
-      for (Index k = 0; weight_grad && k < classes; ++k) {
-        window.put(weight_grad_ + k * kTileStride, slab.begin > batch.begin, weight_grad + k * plan_.features);
-      }
-    });
+    walk(batch, tiles_a, tiles_b,
+         [&](const Window& window, const Window& next, Range slab, const float* b, float* b_grad) {
+           for (Index first = slab.begin; first < slab.end; first += plan_.chunk) {
+             const Index count = min(plan_.chunk, slab.end - first);
+             const float* g = scaled_grad + first * classes;
+             if (!args_.weight) {
+               with_type(args_.dtype, [&](auto type) {
+                 const auto* grad = static_cast<const decltype(type)*>(args_.grad) + first * plan_.features;
+                 window.get(grad, args_.inverse_norm[first], y_);
+               });
+             } else if (input_grads()) {
+               gemm<float>(count, kTileSize, classes, {g, classes, 1}, weight_, kTileStride, y_, kTileStride);
+             }
+             for (Index i = 0; i < count; ++i) {
+               const Index at = (first + i - slab.begin) * plan_.operand;
+               products_.ahead.reset();
+               if (input_grads()) expect_operands(b_grad + at, a_grad_ + at);
+               expect_operands(a_ + at + plan_.operand, b + at + plan_.operand);
+               expect_weights(input_grads() ? args_.weight : nullptr, next, slab, first + i);
+               expect_weights(weight_grad, window, slab, first + i);
+               sample_backward(samples_[first + i], a_ + at, b + at, y_ + i * kTileStride, a_grad_ + at, b_grad + at);
+             }
+             if (weight_grad) {
+               gemm<float>(classes, kTileSize, count, {g, 1, classes}, y_, kTileStride, weight_grad_, kTileStride,
+                           first > slab.begin);
+             }
+           }
+           for (Index k = 0; weight_grad && k < classes; ++k) {
+             window.put(weight_grad_ + k * kTileStride, slab.begin > batch.begin, weight_grad + k * plan_.features);
+           }
+         });
   }
 
  private:
   bool input_grads() const { return args_.a_grad || args_.b_grad; }
 
   void expect_operands(const float* first, const float* second) {
-    ahead_.add(first, min<Index>(args_.positions, 128), kTile);
-    ahead_.add(second, min<Index>(args_.positions, 128), kTile);
+    products_.ahead.add(first, min<Index>(args_.positions, 128), kTile);
+    products_.ahead.add(second, min<Index>(args_.positions, 128), kTile);
   }
 
   // Each sample of the slab fetches its share of the window, in every class.
@@ -152,27 +153,23 @@ class Worker {
     const Range rows = share(args_.classes * kTile, slab.size(), sample - slab.begin);
     for (Index row = rows.begin; weights && row < rows.end; row = round_up(row + 1, kTile)) {
       const float* first = weights + row / kTile * plan_.features + window.offset + row % kTile * window.stride;
-      ahead_.add(first, min(rows.end, round_up(row + 1, kTile)) - row, window.stride);
+      products_.ahead.add(first, min(rows.end, round_up(row + 1, kTile)) - row, window.stride);
     }
   }
 
   void sample_backward(const Sample& sample, const float* a, const float* b, float* y, float* a_grad, float* b_grad) {
-    const Index positions = args_.positions;
-    outer_product(positions, a, b, m_, ahead_);
+    products_.outer(a, b, m_);
     if (!input_grads()) {
       signed_root(m_, sample.eps, y);
       return;
     }
-    if (sample.cancels) refine_cancelled(positions, a, b, m_);
+    if (sample.cancels) refine_cancelled(args_.positions, a, b, m_);
     signed_root_backward(sample, m_, y);
-    if (args_.b_grad) gemm<float>(positions, kTile, kTile, {a, kTile, 1}, m_, kTile, b_grad, kTile, true, &ahead_);
-    if (args_.a_grad) {
-      transpose_tile(m_, m_t_);
-      gemm<float>(positions, kTile, kTile, {b, kTile, 1}, m_t_, kTile, a_grad, kTile, true, &ahead_);
-    }
+    if (args_.b_grad) products_.add_b_grad(a, m_, b_grad);
+    if (args_.a_grad) products_.add_a_grad(b, m_, a_grad);
   }
 
-  void pack(const void* data, Index channels, float Sample::*scale, Range slab, Index tile, float* packed,
+  void pack(const void* data, Index channels, float Sample::* scale, Range slab, Index tile, float* packed,
             float* gradient) const {
     for (Index i = slab.begin; i < slab.end; ++i) {
       pack_channels(args_, data, channels, i, tile, samples_[i].*scale, packed + (i - slab.begin) * plan_.operand);
@@ -180,14 +177,16 @@ class Worker {
     if (gradient) clear(gradient, slab.size() * plan_.operand);
   }
 
-  void flush(const float* packed, Index channels, float Sample::*scale, Range slab, Index tile, float* gradient) const {
+  void flush(const float* packed, Index channels, float Sample::* scale, Range slab, Index tile,
+             float* gradient) const {
     for (Index i = slab.begin; gradient && i < slab.end; ++i) {
       add_channels(packed + (i - slab.begin) * plan_.operand, args_.positions, channels, i, tile, samples_[i].*scale,
                    gradient);
     }
   }
 
-  // Calls visit(window, the next one, slab, packed b, b's packed gradient) for each tile, with a and the weights packed too.
+  // Calls visit(window, the next one, slab, packed b, b's packed gradient) for each tile, with a and the weights packed
+  // too.
   template <class Visit>
   void walk(Range batch, Range tiles_a, Range tiles_b, Visit visit) {
     const bool needs_weight = !args_.grad || input_grads();
@@ -208,7 +207,8 @@ class Worker {
             for (Index k = 0; needs_weight && k < args_.classes; ++k) {
               window.get(args_.weight + k * plan_.features, 1, weight_ + k * kTileStride);
             }
-            visit(window, j + 1 < end ? Window(args_, i, j + 1) : Window(args_, i + 1, start), slab, slot(b_, j), slot(b_grad_, j));
+            visit(window, j + 1 < end ? Window(args_, i, j + 1) : Window(args_, i + 1, start), slab, slot(b_, j),
+                  slot(b_grad_, j));
           }
           flush(a_grad_, args_.channels_a, &Sample::scale_a, slab, i, args_.a_grad);
         }
@@ -222,9 +222,9 @@ class Worker {
   const BilinearArgs& args_;
   const Plan& plan_;
   const Sample* samples_;
-  Lookahead ahead_;
+  TileProducts products_;
   float *y_, *m_, *weight_, *a_, *b_;
-  float *m_t_ = nullptr, *weight_grad_ = nullptr, *a_grad_ = nullptr, *b_grad_ = nullptr;
+  float *weight_grad_ = nullptr, *a_grad_ = nullptr, *b_grad_ = nullptr;
 };
 
 // A zero feature stays zero and passes no gradient.
@@ -344,7 +344,8 @@ class Call {
     samples_[i] = describe(args_, i);
     with_type(args_.weight ? Dtype::kFloat32 : args_.dtype, [&](auto type) {
       using T = decltype(type);
-      const T *grad = static_cast<const T*>(args_.grad) + i * count, *out = static_cast<const T*>(args_.out) + i * count;
+      const T *grad = static_cast<const T*>(args_.grad) + i * count,
+              *out = static_cast<const T*>(args_.out) + i * count;
       samples_[i].along = static_cast<float>(inner_product(grad, out, count) * scale * scale);
     });
     for (Index k = i * args_.classes; k < (i + 1) * args_.classes; ++k) {

@@ -6,7 +6,6 @@
 #pragma once
 
 #include "convert.h"
-#include "gemm.h"
 
 namespace freqdg::FREQDG_ISA {
 
@@ -62,7 +61,8 @@ inline void pack_channels(const BilinearArgs& args, const void* data, Index chan
             block[i] = read(from + i * positions + p) * scale;
           });
         } else {
-          for (int i = 0; i < kLanes; ++i) block[i] = read(from + i * positions + p, i < rows ? positions - p : 0) * scale;
+          for (int i = 0; i < kLanes; ++i)
+            block[i] = read(from + i * positions + p, i < rows ? positions - p : 0) * scale;
         }
         transpose(block);
         unroll<kLanes>([&](auto i) FREQDG_LAMBDA {
@@ -87,15 +87,6 @@ inline void add_channels(const float* packed, Index positions, Index channels, I
         write(to, read(to, positions - p) + block[i] * scale, positions - p);
       }
     }
-  }
-}
-
-// m = a^T b for packed a and b. Long sums go in blocks, for the cache and against rounding error.
-inline void outer_product(Index positions, const float* a, const float* b, float* m, Lookahead& ahead) {
-  constexpr Index kBlock = 96;
-  for (Index p = 0; p < positions; p += kBlock) {
-    gemm<float>(kTile, kTile, min(kBlock, positions - p), {a + p * kTile, 1, kTile}, b + p * kTile, kTile, m, kTile,
-                p > 0, &ahead);
   }
 }
 
@@ -148,17 +139,6 @@ inline void signed_root_backward(const Sample& sample, float* m, float* dy) {
     const Floats x = load(m + i), r = rsqrt(abs(x) + eps), y = x * r;
     store(m + i, (load(dy + i) - y * along) * (r - (0.5f * r) * (abs(y) * r)));
     store(dy + i, y);
-  }
-}
-
-inline void transpose_tile(const float* from, float* to) {
-  for (Index i = 0; i < kTile; i += kLanes) {
-    for (Index j = 0; j < kTile; j += kLanes) {
-      Floats block[kLanes];
-      unroll<kLanes>([&](auto k) FREQDG_LAMBDA { block[k] = load(from + (i + k) * kTile + j); });
-      transpose(block);
-      unroll<kLanes>([&](auto k) FREQDG_LAMBDA { store(to + (j + k) * kTile + i, block[k]); });
-    }
   }
 }
 

@@ -20,7 +20,8 @@ struct Kernels {
   void (*low_rank_project)(const ProjectArgs&, Runtime&);
   void (*bilinear)(const BilinearArgs&, Runtime&);
 };
-#define FREQDG_KERNELS(isa) Kernels{#isa, isa::spectral_filter, isa::low_rank_project, isa::bilinear}
+#define FREQDG_KERNELS(isa) \
+  Kernels { #isa, isa::spectral_filter, isa::low_rank_project, isa::bilinear }
 
 // What this processor runs, narrowest first.
 std::vector<Kernels> usable_kernels() {
@@ -62,8 +63,8 @@ class Engine {
                              runtime);
   }
 
-  void low_rank_project(Index threads, int dtype, Index batch, Index rows, Index columns, Index parts, Index rank, Raw x,
-                        Raw grad, Raw out, Raw vectors, Raw values, double tie, double noise) const {
+  void low_rank_project(Index threads, int dtype, Index batch, Index rows, Index columns, Index parts, Index rank,
+                        Raw x, Raw grad, Raw out, Raw vectors, Raw values, double tie, double noise) const {
     require(batch > 0 && 0 < rank && rank < columns && columns <= rows && (parts == 1 || parts == 2));
     Runtime runtime(parallel_for_, threads);
     kernels_.low_rank_project({Dtype{dtype}, batch, rows, columns, parts, rank, Address{x}, Address{grad}, Address{out},
@@ -76,10 +77,10 @@ class Engine {
                 Raw b_grad, Raw weight_grad) const {
     require(batch > 0 && channels_a > 0 && channels_b > 0 && positions > 0 && (weight ? classes > 0 : classes == 0));
     Runtime runtime(parallel_for_, threads);
-    kernels_.bilinear({Dtype{dtype}, batch, channels_a, channels_b, positions, classes, eps, Address{a}, Address{b},
-                       Address{weight}, Address{grad}, Address{out}, Address{inverse_norm}, Address{a_grad},
-                       Address{b_grad}, Address{weight_grad}},
-                      runtime);
+    kernels_.bilinear(
+        {Dtype{dtype}, batch, channels_a, channels_b, positions, classes, eps, Address{a}, Address{b}, Address{weight},
+         Address{grad}, Address{out}, Address{inverse_norm}, Address{a_grad}, Address{b_grad}, Address{weight_grad}},
+        runtime);
   }
 
  private:

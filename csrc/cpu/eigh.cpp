@@ -88,8 +88,8 @@ void diagonalise(Index n, double* d, double* e, double* basis) {
   for (Index low = 0; low < n; ++low) {
     for (int iteration = 0; iteration < kMostIterations; ++iteration) {
       Index high = low;
-      while (high + 1 < n &&
-             __builtin_fabs(e[high]) > kNegligible + 0x1p-53 * (__builtin_fabs(d[high]) + __builtin_fabs(d[high + 1]))) {
+      while (high + 1 < n && __builtin_fabs(e[high]) >
+                                 kNegligible + 0x1p-53 * (__builtin_fabs(d[high]) + __builtin_fabs(d[high + 1]))) {
         ++high;
       }
       if (high == low) break;

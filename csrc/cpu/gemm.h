@@ -41,7 +41,30 @@ class Lookahead {
   Index next_ = 0, end_ = 0;
 };
 
-template <int Rows, int Vectors, class T>
+// In a paired product each 32-bit element of a and b holds two bfloat16, and one instruction multiplies both. That
+// doubles the rate on AMD's cores. Intel's issue it half as often, so it gains nothing there.
+#if defined(__AVX512F__)
+inline bool has_paired_products() { return __builtin_cpu_supports("avx512bf16") && __builtin_cpu_is("amd"); }
+#else
+constexpr bool has_paired_products() { return false; }
+#endif
+
+FREQDG_INLINE Floats paired(Floats first, Floats second) {
+  return (Floats)(((Bits)first + 0x8000u) >> 16 | (((Bits)second + 0x8000u) & 0xffff0000u));
+}
+
+template <bool Paired, class V>
+FREQDG_INLINE void multiply_add(V& total, V a, V b) {
+#if defined(__AVX512F__)
+  if constexpr (Paired) {
+    asm("vdpbf16ps %2, %1, %0" : "+v"(total) : "v"(a), "v"(b));
+    return;
+  }
+#endif
+  total += a * b;
+}
+
+template <int Rows, int Vectors, bool Paired, class T>
 void gemm_tile(Index depth, Strided<T> a, const T* b, Index ldb, T* c, Index ldc, bool accumulate, Lookahead* ahead) {
   Vector<T> total[Rows][Vectors] = {};
   Range pieces = ahead ? ahead->take(depth) : Range{};
@@ -51,7 +74,7 @@ void gemm_tile(Index depth, Strided<T> a, const T* b, Index ldb, T* c, Index ldc
     unroll<Vectors>([&](auto v) FREQDG_LAMBDA { row[v] = load(b + v * kLanesOf<T>); });
     unroll<Rows>([&](auto r) FREQDG_LAMBDA {
       const Vector<T> factor = splat(a.data[r * a.row_stride]);
-      unroll<Vectors>([&](auto v) FREQDG_LAMBDA { total[r][v] += factor * row[v]; });
+      unroll<Vectors>([&](auto v) FREQDG_LAMBDA { multiply_add<Paired>(total[r][v], factor, row[v]); });
     });
   }
   unroll<Rows>([&](auto r) FREQDG_LAMBDA {
@@ -63,7 +86,7 @@ void gemm_tile(Index depth, Strided<T> a, const T* b, Index ldb, T* c, Index ldc
 }
 
 // c[rows, columns] = (or +=) a[rows, depth] b[depth, columns]. Rows of b and c are padded to whole vectors.
-template <class T>
+template <class T, bool Paired = false>
 void gemm(Index rows, Index columns, Index depth, Strided<T> a, const T* b, Index ldb, T* c, Index ldc,
           bool accumulate = false, Lookahead* ahead = nullptr) {
   const Index vectors = ceil_div(columns, kLanesOf<T>), tiles = ceil_div(rows, kGemmRows);
@@ -74,7 +97,8 @@ void gemm(Index rows, Index columns, Index depth, Strided<T> a, const T* b, Inde
         with_constant<kGemmRows>(height + (tile < taller), [&](auto count) FREQDG_LAMBDA {
           const Strided<T> block{a.data + row * a.row_stride, a.row_stride, a.column_stride};
           const Index column = v * kLanesOf<T>;
-          gemm_tile<count, width>(depth, block, b + column, ldb, c + row * ldc + column, ldc, accumulate, ahead);
+          gemm_tile<count, width, Paired>(depth, block, b + column, ldb, c + row * ldc + column, ldc, accumulate,
+                                          ahead);
         });
         row += height + (tile < taller);
       }

@@ -44,7 +44,8 @@ class HeightPass {
       }
       layout_.grid ? tangle_grid(spectra + spectrum, column) : tangle_plane(spectra + spectrum, column, data + offset);
       inverse_fft(plan_, strip_, spare_);
-      whole ? store_strip<true>(data + offset, scale, first, second) : store_strip<false>(data + offset, scale, first, second);
+      whole ? store_strip<true>(data + offset, scale, first, second)
+            : store_strip<false>(data + offset, scale, first, second);
     });
   }
 
@@ -74,12 +75,15 @@ class HeightPass {
     Ints top{};
     for_each_strip(bundle, [&](Index column, Index offset, Index spectrum, Index first, Index second) FREQDG_LAMBDA {
       const bool whole = second >= kLanes;
-      const auto fused = [&](auto h) { top = max(top, short_forward<h>(data + offset, scale, spectra + spectrum + column)); };
+      const auto fused = [&](auto h) {
+        top = max(top, short_forward<h>(data + offset, scale, spectra + spectrum + column));
+      };
       if (whole && in_registers(fused)) return;
       top = max(top, whole ? load_strip<true>(data + offset, scale, first, second)
                            : load_strip<false>(data + offset, scale, first, second));
       fft(plan_, strip_, spare_);
-      layout_.grid ? untangle_grid(column, spectra + spectrum) : untangle_plane(column, spectra + spectrum, data + offset + ahead_);
+      layout_.grid ? untangle_grid(column, spectra + spectrum)
+                   : untangle_plane(column, spectra + spectrum, data + offset + ahead_);
     });
     return top;
   }
@@ -156,7 +160,8 @@ class HeightPass {
   __attribute__((noinline)) void short_inverse(const Complex* from, float scale, T* to) const {
     const Index row_stride = row_stride_, column_stride = column_stride_, ahead = ahead_;
     Complex z[H];
-    unroll<H / 2 + 1>([&](auto k) FREQDG_LAMBDA { tangle(from[k * width_], from[k * width_ + 1], z[k], z[(H - k) % H]); });
+    unroll<H / 2 + 1>([&](auto k)
+                          FREQDG_LAMBDA { tangle(from[k * width_], from[k * width_ + 1], z[k], z[(H - k) % H]); });
     inverse_dft(z);
     unroll<H>([&](auto h) FREQDG_LAMBDA {
       prefetch(to + ahead, column_stride);

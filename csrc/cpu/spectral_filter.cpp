@@ -83,7 +83,8 @@ void run(const FilterArgs& args, Runtime& runtime) {
           }
         }
         if (args.out) {
-          pass.inverse(spectra, bundle, static_cast<float>(1 / (scale * mask_scale)), static_cast<T*>(args.out) + offset);
+          pass.inverse(spectra, bundle, static_cast<float>(1 / (scale * mask_scale)),
+                       static_cast<T*>(args.out) + offset);
         }
       }
     }

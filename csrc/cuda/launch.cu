@@ -31,7 +31,7 @@ struct CudaBlock {
 };
 
 template <int Parts, int Slots>
-__global__ void __launch_bounds__(Slots* kTeam* kTeam / 2)
+__global__ void __launch_bounds__(Slots * kTeam * kTeam / 2)
     solve(int n, const double* gram, double* vectors, double* values) {
   extern __shared__ __align__(16) double shared[];
   const std::int64_t index = blockIdx.x, size = n * n * Parts;
@@ -44,9 +44,8 @@ __global__ void __launch_bounds__(Slots* kTeam* kTeam / 2)
 using Kernel = void (*)(int, const double*, double*, double*);
 
 Kernel kernel_for(int n, int parts) {
-  return with_variant(n, parts, [](auto variant) -> Kernel {
-    return solve<decltype(variant)::kParts, decltype(variant)::kSlots>;
-  });
+  return with_variant(
+      n, parts, [](auto variant) -> Kernel { return solve<decltype(variant)::kParts, decltype(variant)::kSlots>; });
 }
 
 void check(cudaError_t status) {

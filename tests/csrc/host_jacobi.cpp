@@ -67,7 +67,8 @@ struct HostBlock {
     shared.slots[index].store(value, std::memory_order_relaxed);
     team.wait(true);
     T values[kTeam];
-    for (int i = 0; i < kTeam; ++i) values[i] = static_cast<T>(shared.slots[index / kTeam * kTeam + i].load(std::memory_order_relaxed));
+    for (int i = 0; i < kTeam; ++i)
+      values[i] = static_cast<T>(shared.slots[index / kTeam * kTeam + i].load(std::memory_order_relaxed));
     team.wait(true);
     for (int step = kTeam / 2; step > 0; step /= 2) {
       for (int i = 0; i < step; ++i) values[i] = combine(values[i], values[i + step]);
@@ -99,7 +100,8 @@ int main(int, char** argv) {
         HostBlock block{shared, index};
         with_variant(n, parts, [&](auto variant) {
           using V = decltype(variant);
-          Solver<V::kParts, V::kSlots, HostBlock>(block, n, gram.data(), out.data(), &out[n * n * parts], memory.data()).run();
+          Solver<V::kParts, V::kSlots, HostBlock>(block, n, gram.data(), out.data(), &out[n * n * parts], memory.data())
+              .run();
         });
       });
     }

@@ -35,6 +35,10 @@ def test_shapes_that_fill_no_tile(target, classes, batch, ca, cb, spatial):
     check(target.device, *features(batch, ca, cb, spatial, signed=True), classes)
 
 
+def test_bfloat16_with_an_odd_count_of_positions_over_several_blocks(target):
+    check(target.device, *features(2, 70, 9, (199,), torch.bfloat16), 3)
+
+
 def test_hundreds_of_classes(target):
     check(target.device, *features(3, 9, 20, (4,)), 345)
 
