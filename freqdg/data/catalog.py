@@ -9,6 +9,7 @@ from typing import IO, NamedTuple, Protocol
 
 import numpy as np
 import pyarrow as pa
+from tqdm import tqdm
 
 from freqdg.data.names import Split, name_key, natural_order
 from freqdg.errors import UserError
@@ -87,7 +88,7 @@ def build_catalog(layout: str, source: Source, entries: Sequence[Entry], ignored
     domains, domain_of = _numbered(entry.domain for entry in entries)
     classes, label_of = _numbered(entry.label for entry in entries)
     rows: dict[str, tuple[int, int, int]] = {}
-    for name, domain, label, split in entries:
+    for name, domain, label, split in tqdm(entries, desc="indexing", unit=" images", delay=1, leave=False):
         row = domain_of[domain], label_of[label]
         earlier = rows.get(name, (*row, 0))
         if earlier[:2] != row:

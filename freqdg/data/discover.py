@@ -3,6 +3,7 @@
 from pathlib import Path
 
 import huggingface_hub
+from tqdm import tqdm
 
 from freqdg.data.catalog import Catalog
 from freqdg.data.folders import read_folders
@@ -45,7 +46,8 @@ def _open_folder(root: Path) -> Catalog:
         raise UserError(f"{root} has several manifests; name one as the data:{listing(list(map(str, manifests)))}")
     if manifests:
         return read_manifest(found, *manifests.popitem())
-    if lists := {path: list_rows for path in files(".txt", ".lst") if (list_rows := parse_list(path))}:
+    texts = tqdm(files(".txt", ".lst"), desc="reading lists", delay=1, leave=False)
+    if lists := {path: list_rows for path in texts if (list_rows := parse_list(path))}:
         return read_lists(found, lists)
     if files(".parquet") and not found.tree.depths().keys() - {0, 1}:
         return read_parquet(files(".parquet"), found.ignored)

@@ -3,6 +3,8 @@
 import re
 from pathlib import Path
 
+from tqdm import tqdm
+
 from freqdg.data.catalog import Catalog, Entry, Files, build_catalog
 from freqdg.data.labels import name_classes
 from freqdg.data.locate import Locator
@@ -29,8 +31,11 @@ def parse_list(path: Path) -> list[Row]:
             rows.append((number, match[1], str(int(match[2]))))
         elif rows or any(suffix in line.lower() for suffix in IMAGE_SUFFIXES):  # anything else above is a heading
             strays.append((number, line))
-    if len(strays) > len(rows):
+    named_as_split = bool(_describe(path)[1])
+    if len(strays) > len(rows) and not (rows and named_as_split):
         return []
+    if named_as_split and path.stat().st_size == 0:
+        raise UserError(f"{path} is named as a split list, but is empty")
     if strays:
         raise UserError(f"{path}, line {strays[0][0]}: expected an image's path and a label, found {strays[0][1]!r}")
     return rows
@@ -62,7 +67,7 @@ def _domains(path: Path, hint: str, names: list[str], root_name: str) -> list[st
 
 def read_lists(found: Scan, lists: dict[Path, list[Row]]) -> Catalog:
     locator, groups = Locator(found), []
-    for path, rows in lists.items():
+    for path, rows in tqdm(lists.items(), desc="matching lists", delay=1, leave=False):
         hint, split = _describe(path)
         names = locator.locate(path, [(line, image, hint or path.parent.name) for line, image, _ in rows])
         domains = _domains(path, hint, names, found.tree.name)

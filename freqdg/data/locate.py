@@ -4,7 +4,10 @@ import os
 import unicodedata
 from collections import defaultdict
 from collections.abc import Sequence
+from functools import cached_property
 from pathlib import Path
+
+from tqdm import tqdm
 
 from freqdg.data.names import listing, name_key
 from freqdg.data.scan import Scan
@@ -33,9 +36,13 @@ class Locator:
         self.root, self.base = found.root, os.path.abspath(found.root)  # noqa: PTH100
         self.on_disk = set(found.tree.all_images())
         self.used: set[str] = set()
-        self.by_name: dict[str, list[str]] = defaultdict(list)
+
+    @cached_property
+    def by_name(self) -> dict[str, list[str]]:
+        index = defaultdict(list)
         for path in self.on_disk:
-            self.by_name[_parts(path.rpartition("/")[2])[0]].append(path)
+            index[_parts(path.rpartition("/")[2])[0]].append(path)
+        return index
 
     def _direct(self, path: str, folder: str) -> str | None:
         """The path as written: from the list's folder, from the root, or absolute."""
@@ -60,7 +67,7 @@ class Locator:
         """`rows` are (line, path, domain if known). Returns names relative to the root, or absolute."""
         folder = os.path.relpath(source.parent, self.root).removesuffix(".")
         matches = []
-        for _, path, hint in rows:
+        for _, path, hint in tqdm(rows, desc=f"locating {source.name}", unit=" images", delay=1, leave=False):
             name = self._direct(path, folder)
             missed, names = (0, [name]) if name else self._by_ending(path, hint)
             if (missed or not names) and (outside := source.parent / path.replace("\\", "/")).is_file():

@@ -31,7 +31,7 @@ Row = tuple[int, str, str, str, Split]  # line, path, label, domain, split
 def _rows(path: Path, reader: Iterator[list[str]], header: list[str], columns: dict[str, int], line: int) -> list[Row]:
     rows = []
     for number, cells in enumerate(reader, line + 1):
-        cells = [cell.strip().strip("\x1a") for cell in cells]
+        cells = [cell.strip("\0\x1a").strip() for cell in cells]
         if not any(cells) or list(map(name_key, cells)) == header or (cells[0].startswith("#") and not any(cells[1:])):
             continue
         if any(cells[len(header) :]):
@@ -41,6 +41,8 @@ def _rows(path: Path, reader: Iterator[list[str]], header: list[str], columns: d
         values = {name: cells[i] if i < len(cells) else "" for name, i in columns.items()}
         if empty := [name for name in _REQUIRED if values[name].casefold() in ("", "#n/a")]:
             raise UserError(f"{path}, line {number}: the {empty[0]} is missing")
+        if garbled := [name for name in ("label", "domain") if re.search(r"[\x00-\x1f]", values[name])]:
+            raise UserError(f"{path}, line {number}: the {garbled[0]} {values[garbled[0]]!r} holds a control character")
         word = values.get("split", "")
         if (split := Split.NONE if word.casefold() in _NO_VALUE else split_named(word)) is None:
             raise UserError(f"{path}, line {number}: the split is {word!r}; it must be train, val, test or empty")

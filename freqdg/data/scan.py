@@ -51,14 +51,13 @@ def scan(root: Path) -> Scan:
 
     def visit(name: str, path: str, above: frozenset[str], progress: tqdm) -> Folder:
         folder, real = Folder(name, path), os.path.realpath(root / path)
-        if real in above:
-            ignored.append(f"{path}: a link back to a folder above it")
-            return folder
         with os.scandir(root / path) as listing:
             entries = sorted(listing, key=lambda entry: entry.name)
         for entry in entries:
             if entry.name.startswith((".", "~$")) or entry.name.casefold() in _SYSTEM_FOLDERS:
                 ignored.append(f"{path}{entry.name}: hidden or made by the system")
+            elif entry.is_symlink() and os.path.realpath(entry) in above | {real}:
+                ignored.append(f"{path}{entry.name}: a link back to a folder above it")
             elif entry.is_dir():
                 known = len(other_files)
                 child = visit(entry.name, f"{path}{entry.name}/", above | {real}, progress)

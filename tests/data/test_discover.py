@@ -161,6 +161,13 @@ def test_a_broken_line_is_named(tmp_path):
         open_dataset(tmp_path)
 
 
+def test_an_empty_list_is_named(tmp_path):
+    write_lists(tmp_path, write_tree(tmp_path / "images"))
+    (tmp_path / "splits/Art_train_kfold.txt").write_text("")
+    with pytest.raises(UserError, match=r"Art_train_kfold\.txt is named as a split list, but is empty"):
+        open_dataset(tmp_path)
+
+
 def test_lists_of_flat_folders_use_their_numbers_unless_those_disagree(tmp_path):
     rows = write_tree(tmp_path / "images", pattern="{domain}/{name}{i}.png")
     write_lists(tmp_path, rows)
@@ -197,6 +204,7 @@ def test_manifests_as_spreadsheets_save_them(tmp_path, top, separator, encoding,
         ("Art/dog/0.png,dog,Art,holdout", "line 2: the split is 'holdout'"),
         ("Art/dog/0.png,dog,Art,\nArt/dog/0.png,cat,Art,", "listed as Art / dog and as Art / cat"),
         ("Art/dog/0.png,dog,Art,train\nArt/dog/0.png,dog,Art,val", "both training and validation"),
+        ('Art/dog/0.png,"dog\nmore",Art,', "line 2: the label .* holds a control character"),
         ("Art/dog/7.png,dog,Art,", "line 2: Art/dog/7.png was not found"),
     ],
 )
