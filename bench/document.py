@@ -1,6 +1,7 @@
 """Writes the generated part of docs/performance.md, and its plots, from the records."""
 
 import json
+import math
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
@@ -9,6 +10,7 @@ from matplotlib.figure import Figure
 
 from bench import RESULTS, ROOT
 from bench.peers import OURS
+from bench.targets import CPU_TARGETS
 
 PAGE = ROOT / "docs" / "performance.md"
 MARKER = "<!-- `python -m bench --stages docs` writes everything below. -->"
@@ -54,6 +56,20 @@ def _op_table(record: Row, direction: str, clock: str) -> str:
             ]
         )
     return _table("case | dtype | freqdg, ms | fastest peer, ms | ratio | to eager | share of floor", rows)
+
+
+def _target_table(record: Row) -> str:
+    rows = []
+    for target in CPU_TARGETS:
+        row = record["ops"].get(f"{target.case.label} {target.case.dtype}")
+        times = row[target.direction]["ms"] if row else {}
+        if (target.peer or OURS) in times:
+            ratio = (times[target.peer][1] if target.peer else _fastest_peer(times)[1]) / times[OURS][1]
+            verdict = "missed" if ratio < target.least else "aim met" if ratio >= (target.aim or math.inf) else "met"
+            what = "forward" if target.direction == "forward" else "forward + backward"
+            bounds = f"{target.least}×", f"{target.aim}×" if target.aim else "-"
+            rows.append([f"`{target.case.label}`", what, target.peer or "fastest peer", *bounds, verdict])
+    return _table("case | timed | against | must reach | aim | state", rows)
 
 
 def _memory_table(record: Row) -> str:
@@ -132,6 +148,8 @@ def _hardware_section(record: Row, stem: str) -> list[str]:
                 if all(clock in row[direction] for row in stages[0].values()):
                     parts += [f"### {title}{suffix}\n", _op_table(record, direction, clock)]
         parts += ["### Peak memory above the inputs, forward + backward, MiB\n", _memory_table(record)]
+        if "threads" in record["hardware"]:
+            parts += ["### Targets\n", _target_table(record)]
     if stages[1]:
         parts += ["### Scaling, forward + backward, float32\n", _scaling(record, stem)]
     if stages[2]:

@@ -42,7 +42,7 @@ class Lookahead {
 };
 
 // In a paired product each 32-bit element of a and b holds two bfloat16, and one instruction multiplies both. That
-// doubles the rate on AMD's cores. Intel's issue it half as often, so it gains nothing there.
+// doubles the rate on Zen 5. It has not been measured on Intel's cores, so they keep float32 products.
 #if defined(__AVX512F__)
 inline bool has_paired_products() { return __builtin_cpu_supports("avx512bf16") && __builtin_cpu_is("amd"); }
 #else

@@ -22,7 +22,7 @@ def _add_training(parser: argparse.ArgumentParser, many: bool) -> None:
 
     parser.add_argument("--data", metavar="PATH", help=f"{_DATA} (default: built-in demonstration digits)")
     axis("--target", "the domain to leave out" + " (default: each in turn)" * many, metavar="DOMAIN")
-    axis("--method", "default: the recipe's, or ffdi", choices=_METHODS)
+    axis("--method", "default: the recipe's, or the one that suits the backbone", choices=_METHODS)
     axis("--seed", f"default: {'0 1 2' if many else '0'}", type=int, metavar="N")
     parser.add_argument("--backbone", metavar="NAME", help="a timm model, or famlp_b, famlp_digits, digits_cnn, ...")
     parser.add_argument("--recipe", metavar="NAME|FILE", help="a named recipe or a TOML file; flags override it")

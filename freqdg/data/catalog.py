@@ -36,7 +36,7 @@ class Files:
 
 @dataclass(frozen=True)
 class Catalog:
-    """One row per image, ordered by domain, class and name, in flat arrays: 600,000 rows take about 40 MB."""
+    """One row per image, ordered by domain, class and name, in flat arrays."""
 
     layout: str
     source: Source

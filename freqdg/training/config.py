@@ -141,9 +141,9 @@ def _merged(layers: list[tuple[Path, dict[str, Any]]], overrides: dict[str, Any]
 
 
 def _default_recipe(config: Config) -> str:
-    """The method's own. A baseline takes the recipe of the method that its backbone belongs to."""
+    """The method's own. For a baseline, or no method, that of the method which the backbone belongs to."""
     family: str = config.method
-    if family in ("erm", "fact"):
+    if family in ("erm", "fact") or "method" not in config.model_fields_set:
         family = "ffdi" if is_convolutional(config.backbone) else "famlp"
     digits = config.backbone in ("digits_cnn", "famlp_digits")
     return f"{family}-{'demo' if config.data is None else 'digits' if digits else 'pacs'}"

@@ -36,6 +36,10 @@ def test_a_baseline_shares_the_recipe_of_its_backbones_method():
         assert plain == ours.model_copy(update={"method": "erm"})
 
 
+def test_without_a_method_the_backbone_decides():
+    assert [load_config(None, given).method for given in ({}, {"backbone": "famlp_b"})] == ["ffdi", "famlp"]
+
+
 def test_a_shortened_run_gets_one_drop_and_steps_replace_epochs():
     assert len(load_config("ffdi-pacs", {}).drops) == 5
     assert load_config("ffdi-pacs", {"steps": 200}).drops == [0.8]
