@@ -18,7 +18,7 @@ class Target:
 CPU_TARGETS = (
     Target(tokens(16, 768), 4, 10),
     Target(tokens(16, 768), 2, None, "forward", "ducc0"),
-    Target(grid(64, 384), 8, 15),
+    Target(grid(64, 384), 8, 15, peer="eager"),
     Target(images(48), 4, 10),
     Target(projection(16, 64), 2, 4),
     Target(classify(48, 512), 2.5, 4),
