@@ -79,6 +79,16 @@ def peak_mib(call: Call, device: torch.device) -> float:
         return round((_resident("VmHWM") - before) / 2**20, 1)
 
 
+def tensor_peak_mib(call: Call, device: torch.device) -> float:
+    """The same for tensors alone. Resident pages would charge large temporaries for a fragmented heap too."""
+    if device.type == "cuda":
+        return peak_mib(call, device)
+    with torch.autograd.profiler.profile(profile_memory=True) as profile:
+        call()
+    events = sorted((e.start_ns(), e.nbytes()) for e in profile.kineto_results.events() if e.name() == "[memory]")
+    return round(float(np.cumsum([0, *(size for _, size in events)]).max()) / 2**20, 1)
+
+
 def machine_limits(device: torch.device) -> dict[str, float]:
     """Copy bandwidth in GB/s, and the best matrix product in GFLOP/s for each dtype."""
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from bench.cases import least_work, make_inputs
-from bench.measure import Call, captured, in_turn, peak_mib
+from bench.measure import Call, captured, in_turn, peak_mib, tensor_peak_mib
 from bench.peers import OURS, Contender, contenders
 from freqdg.ops import dispatch
 from freqdg.ops.verify import Case, expected_results, relative_error
@@ -63,6 +63,12 @@ def _checked(
     return errors, excluded
 
 
+def gauge_memory(entrants: list[Contender], sets: list[list[Tensor]], device: torch.device) -> dict[str, float]:
+    """freqdg and ducc0 allocate outside torch, so they are charged for every page that they touch."""
+    gauges = {OURS: peak_mib, "ducc0": peak_mib}
+    return {e.name: gauges.get(e.name, tensor_peak_mib)(partial(_both, e.function, sets), device) for e in entrants}
+
+
 def measure_case(case: Case, device: torch.device, thorough: bool) -> dict[str, Any]:
     """Without `thorough`: forward + backward only, no torch.compile and no graphs."""
     inputs, backends = make_inputs(case, device), set()
@@ -94,6 +100,5 @@ def measure_case(case: Case, device: torch.device, thorough: bool) -> dict[str, 
             row[direction]["graph_ms"] = per_call(
                 calls | {e.name: captured(calls[e.name]) for e in entrants if e.capturable}
             )
-    gauged = entrants if thorough else entrants[:1]
-    row["peak_mib"] = {e.name: peak_mib(partial(_both, e.function, sets[:1]), device) for e in gauged}
+    row["peak_mib"] = gauge_memory(entrants if thorough else entrants[:1], sets[:1], device)
     return row

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from bench import cases, document, ops
-from bench.measure import peak_mib
+from bench.measure import peak_mib, tensor_peak_mib
 from bench.peers import ArrayEigh, gram_projection
 from freqdg.ops.native import spectral_filter
 from tests import oracles
@@ -40,8 +40,9 @@ def test_a_wrong_result_is_never_timed(monkeypatch):
 
 
 @linux
-def test_the_memory_gauge_sees_a_temporary():
-    assert 190 < peak_mib(lambda: torch.ones(50 << 20).sum(), CPU) < 215
+@pytest.mark.parametrize("gauge", [peak_mib, tensor_peak_mib])
+def test_the_memory_gauges_see_a_temporary(gauge):
+    assert 190 < gauge(lambda: torch.ones(50 << 20).sum(), CPU) < 215
 
 
 def test_the_page_is_what_the_records_give(tmp_path, monkeypatch):

@@ -8,8 +8,8 @@ from torch import Tensor
 from freqdg.ops.native import engine
 from freqdg.ops.reference.low_rank_project import NOISE, TIE, wide_dtype
 
-# The CPU solver is unblocked and gives a matrix one thread; past this size LAPACK is faster.
-_LARGEST_QUICK_SIDE = 256
+# The CPU solver is unblocked and gives a matrix one thread, so large ones are left to LAPACK.
+_LARGEST_QUICK_SIDE = 512
 
 
 @cache

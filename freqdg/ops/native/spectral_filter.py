@@ -6,8 +6,8 @@ from torch import Tensor
 
 from freqdg.ops.native import engine
 
-# A prime factor above 7 costs its square. Past this one, the reference's Bluestein transform is faster.
-_LARGEST_QUICK_PRIME = 256
+# A prime factor above 7 costs its square. At about this one, the reference draws level.
+_LARGEST_QUICK_PRIME = 512
 
 
 @lru_cache(maxsize=256)
