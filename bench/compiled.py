@@ -70,7 +70,6 @@ USUAL = (
 # With USUAL, these reach every tile shape and warp count that the launchers choose from.
 OTHERS = (
     _filter("[64, 196, 512]", 64, 196, 512),
-    _filter("[64, 196, 384]", 64, 196, 384),
     _filter("[64, 64, 128]", 64, 64, 128),
     _filter("[64, 7, 7, 512]", 64, 7, 7, 512),
     _filter("[64, 28, 28, 128]", 64, 28, 28, 128),

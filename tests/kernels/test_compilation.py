@@ -10,7 +10,7 @@ import pytest
 
 pytest.importorskip("triton")
 
-from bench.compiled import SHARED_MEMORY, USUAL
+from bench.compiled import OTHERS, SHARED_MEMORY, USUAL
 
 ROOT = Path(__file__).parents[2]
 
@@ -19,30 +19,26 @@ ROOT = Path(__file__).parents[2]
 def launches(tmp_path_factory):
     folder = tmp_path_factory.mktemp("compiled")
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    command = [sys.executable, "-m", "bench.compiled", "--all", "--dtypes", "bfloat16", "float32", "float16", "--arch"]
     jobs = []
     for arch in SHARED_MEMORY:
+        # float16 has float32's launch configurations and fewer products, so one chip shows that it compiles.
+        dtypes = ["bfloat16", "float32", *["float16"] * (arch == 90)]
+        command = [sys.executable, "-m", "bench.compiled", "--all", "--arch", str(arch), "--dtypes", *dtypes]
         with (folder / str(arch)).open("w") as out:
-            jobs.append(subprocess.Popen([*command, str(arch)], cwd=ROOT, env=environment, stdout=out))
+            jobs.append(subprocess.Popen(command, cwd=ROOT, env=environment, stdout=out))
     assert [job.wait() for job in jobs] == [0] * len(jobs)
     return {
         arch: [json.loads(line) for line in (folder / str(arch)).read_text().splitlines()] for arch in SHARED_MEMORY
     }
 
 
-@pytest.mark.parametrize("arch", SHARED_MEMORY)
-def test_every_launch_fits_the_chip(launches, arch):
-    assert len(launches[arch]) > 300
-    assert [x for x in launches[arch] if x["shared_bytes"] > SHARED_MEMORY[arch]] == []
-    assert [x for x in launches[arch] if x["registers"] * x["warps"] * 32 > 65536] == []
-
-
-def test_nothing_spills_at_the_usual_shapes_on_hopper(launches):
+def test_every_launch_fits_its_chip_uses_tensor_cores_and_does_not_spill_on_hopper(launches):
+    """One test, so that parallel workers do not each compile everything."""
+    for arch, compiled in launches.items():
+        assert {x["call"] for x in compiled} == {call.name for call in USUAL + OTHERS}
+        assert [x for x in compiled if x["shared_bytes"] > SHARED_MEMORY[arch]] == []
+        assert [x for x in compiled if x["registers"] * x["warps"] * 32 > 65536] == []
+        without = {x["kernel"] for x in compiled if not x["tensor_core"]}
+        assert without - {"_gram"} == {"pack", "_normalise", "_height_tables", "_fold_mask_grad", "_solve"}
     usual = {call.name for call in USUAL}
     assert [x for x in launches[90] if x["call"] in usual and x["spill_bytes"]] == []
-
-
-@pytest.mark.parametrize("arch", SHARED_MEMORY)
-def test_products_run_on_tensor_cores(launches, arch):
-    without = {x["kernel"] for x in launches[arch] if not x["tensor_core"]}
-    assert without - {"_gram"} == {"pack", "_normalise", "_height_tables", "_fold_mask_grad", "_solve"}
