@@ -57,6 +57,7 @@ def build_parser() -> argparse.ArgumentParser:
         metavar="KEY=VALUE",
         help="one row's own settings; repeat it for more rows",
     )
+    sweep.add_argument("--jobs", type=int, default=1, metavar="N", help="runs at once on each device (default: 1)")
 
     report = command("report", "reporting", "tabulate runs: mean ± deviation over seeds")
     report.add_argument("folders", nargs="+", type=Path, metavar="DIR")

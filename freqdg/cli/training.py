@@ -16,7 +16,7 @@ from freqdg.training import loop
 from freqdg.training.config import load_config, parse_setting
 from freqdg.training.hardware import World, choose_device, join_world, keep_freed_memory
 from freqdg.training.plan import data_name, make_plan, slug
-from freqdg.training.sweep import Job, device_slots, run_sweep
+from freqdg.training.sweep import Job, make_workers, run_sweep
 
 _FLAGS = ("data", "backbone", "steps", "image_size", "batch_size", "backend")
 
@@ -55,12 +55,7 @@ def train(args: Namespace) -> int:
             )
         result = loop.train(plan, folder, world)
         if world.leads:
-            print(
-                f"Selected step {result['selected_step']}: {result['validation_accuracy']:.1f}% on source validation, "
-                f"{result['target_accuracy']:.1f}% on {result['target']} ({result['target_images']:,} images)"
-            )
-            if result["backends"]:
-                print("Kernels:", ", ".join(f"{op} {name}" for op, name in result["backends"].items()))
+            print(loop.summary(result))
     return 0
 
 
@@ -83,7 +78,7 @@ def sweep(args: Namespace) -> int:
         if jobs.setdefault(name, Job(name, plan)).plan.config != plan.config:
             raise UserError(f"two different runs would share the folder {name}; rename a domain or reword a variant")
     root = args.out or Path("runs", slug(f"{data_name(first.data)}-sweep"))
-    failed = run_sweep(list(jobs.values()), root, device_slots(args.device))
+    failed = run_sweep(list(jobs.values()), root, make_workers(args.device, args.jobs))
     print(f"\n{render(build_tables([root]), 'terminal')}\nThe runs are in {root}")
     if failed:
         print(

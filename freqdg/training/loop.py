@@ -3,6 +3,7 @@
 import math
 import time
 from collections import defaultdict
+from collections.abc import Callable
 from contextlib import ExitStack, closing
 from itertools import islice
 from pathlib import Path
@@ -30,10 +31,17 @@ _SECONDS_BETWEEN_CHECKPOINTS = 120
 _GPU_STEPS_PER_READ = 20  # reading a loss waits for the GPU
 
 
+def open_store(plan: Plan, world: World) -> ImageStore:
+    return ImageStore(plan.catalog, plan.partition.all(), plan.config.image_size, world.device, not world.leads)
+
+
+Stores = Callable[[Plan, World], ImageStore]
+
+
 class _Run:
     """Every process trains and evaluates its share. Only the leader touches the folder."""
 
-    def __init__(self, plan: Plan, folder: Path, world: World) -> None:
+    def __init__(self, plan: Plan, folder: Path, world: World, stores: Stores) -> None:
         self.plan, self.folder, self.world, config = plan, folder, world, plan.config
         classes = len(plan.catalog.classes)
         self.spec = config.model_spec(classes)
@@ -42,7 +50,7 @@ class _Run:
         weights = Path(config.weights) if config.weights and not resuming else None
         model = build_model(self.spec, config.pretrained and not resuming, weights)
         self.stepper = Stepper(build_method(model, config, classes), config, plan.steps, world)
-        self.store = ImageStore(plan.catalog, plan.partition.all(), config.image_size, world.device, not world.leads)
+        self.store = stores(plan, world)
         if not config.skip_unreadable:
             self.store.require_readable("Repair or remove them, or leave them out with --set skip_unreadable=true:")
         for problem in self.store.unreadable.values():
@@ -73,7 +81,7 @@ class _Run:
             tensors, record = files.read_tensors(self.folder / files.STATE)
             self.stepper.restore(tensors, record["scaler"])
         if self.world.leads and (self.folder / files.MODEL).exists():  # it may be newer than the state
-            self.best = files.read_tensors(self.folder / files.MODEL)[1]["validation_accuracy"]
+            self.best = files.read_tensors(self.folder / files.MODEL, prefixes=())[1]["validation_accuracy"]
         if (record := self.world.from_leader(record)) is None:
             return 0
         self.world.copy_from_leader(list(self.stepper.tensors().values()))
@@ -193,7 +201,15 @@ def _accuracy(confusion: np.ndarray) -> float:
     return float(100 * confusion.trace() / confusion.sum())
 
 
-def train(plan: Plan, folder: Path, world: World) -> dict[str, Any]:
+def summary(result: dict[str, Any]) -> str:
+    kernels = ", ".join(f"{op} {name}" for op, name in result["backends"].items())
+    return (
+        f"Selected step {result['selected_step']}: {result['validation_accuracy']:.1f}% on source validation, "
+        f"{result['target_accuracy']:.1f}% on {result['target']} ({result['target_images']:,} images)"
+    ) + (kernels and f"\nKernels: {kernels}")
+
+
+def train(plan: Plan, folder: Path, world: World, stores: Stores = open_store) -> dict[str, Any]:
     """Starts, resumes or just reads the run in `folder`, and returns its result."""
 
     def finished() -> dict[str, Any] | None:
@@ -205,7 +221,7 @@ def train(plan: Plan, folder: Path, world: World) -> dict[str, Any]:
         return result
     with dispatch.backend(plan.config.backend), ExitStack() as stack:
         # What can fail on bad settings comes before the folder, so that the corrected command is not "another run".
-        run = _Run(plan, folder, world)
+        run = _Run(plan, folder, world, stores)
         with closing(run.batches()) as batches:
             images, labels = next(batches)
         check_kernels(run.stepper.method, images, labels, plan.config.precision)

@@ -70,11 +70,12 @@ def write_tensors(path: Path, tensors: dict[str, Tensor], record: dict[str, Any]
     )
 
 
-def read_tensors(path: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
+def read_tensors(path: Path, prefixes: tuple[str, ...] = ("",)) -> tuple[dict[str, Tensor], dict[str, Any]]:
+    """The tensors whose names start with one of `prefixes`, and the record."""
     try:
         with safetensors.safe_open(path, "pt") as file:
             record = _supported(json.loads((file.metadata() or {}).get("freqdg", "{}")), path)
-            return {name: file.get_tensor(name) for name in file.keys()}, record  # noqa: SIM118
+            return {name: file.get_tensor(name) for name in file.keys() if name.startswith(prefixes)}, record  # noqa: SIM118
     except safetensors.SafetensorError as error:
         raise UserError(f"{path} is damaged: {error}") from error
 

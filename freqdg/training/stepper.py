@@ -47,6 +47,10 @@ class Stepper:
         self.method, self.config, self.steps, self.world = method.to(world.device), config, steps, world
         if is_convolutional(config.backbone):
             method.to(memory_format=torch.channels_last)
+        if (world.device.type, config.precision) == ("cpu", "bfloat16"):
+            for module in method.modules():  # there, two plain products are several times faster than fused attention
+                if hasattr(module, "fused_attn"):
+                    module.fused_attn = False  # type: ignore[assignment]
         self.optimiser = torch.optim.SGD(
             _parameter_groups(method, config), momentum=config.momentum, nesterov=config.nesterov, fused=True
         )

@@ -1,11 +1,11 @@
-"""Many runs, each in a process of its own: one at a time, or one per GPU."""
+"""Many runs, shared among worker processes."""
 
 import json
 import os
-import subprocess
 import sys
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 from queue import SimpleQueue
@@ -16,6 +16,7 @@ import torch
 from freqdg.errors import UserError
 from freqdg.training import run_folder as files
 from freqdg.training.plan import Plan
+from freqdg.training.worker import RECIPE, Worker
 
 SWEEP = "sweep.json"
 
@@ -26,11 +27,13 @@ class Job:
     plan: Plan
 
 
-def device_slots(device: str | None) -> list[str | None]:
-    """One entry per job that can run at once: the `--device` that it gets."""
-    if device in (None, "cuda") and torch.cuda.device_count() > 1:
-        return [f"cuda:{index}" for index in range(torch.cuda.device_count())]
-    return [device]
+def make_workers(device: str | None, jobs: int) -> list[Worker]:
+    """`jobs` for each device. They share out the processor's threads."""
+    if jobs < 1:
+        raise UserError(f"--jobs is {jobs}; it must be 1 or more")
+    gpus = torch.cuda.device_count()
+    devices = ([f"cuda:{index}" for index in range(gpus)] if device in (None, "cuda") and gpus > 1 else [device]) * jobs
+    return [Worker(name, max(torch.get_num_threads() // len(devices), 1), len(devices) > 1) for name in devices]
 
 
 def _recipe(plan: Plan) -> str:
@@ -41,19 +44,7 @@ def _recipe(plan: Plan) -> str:
     return "\n".join(["extends = false", *lines, ""])
 
 
-def _launch(job: Job, folder: Path, device: str | None, quiet: bool) -> int:
-    recipe = folder / "recipe.toml"
-    folder.mkdir(parents=True, exist_ok=True)
-    files.write_atomically(recipe, _recipe(job.plan).encode())
-    command = [sys.executable, "-P", "-m", "freqdg", "train", "--recipe", str(recipe), "--out", str(folder)]
-    command += ["--device", device] if device else []
-    if not quiet:
-        return subprocess.call(command)
-    with (folder / "log.txt").open("ab") as log:
-        return subprocess.call(command, stdout=log, stderr=log)
-
-
-def run_sweep(jobs: Sequence[Job], root: Path, slots: Sequence[str | None]) -> list[str]:
+def run_sweep(jobs: Sequence[Job], root: Path, workers: Sequence[Worker]) -> list[str]:
     """Runs what is not finished, and returns the names of the jobs that failed."""
     if int(os.environ.get("WORLD_SIZE", 1)) > 1:
         raise UserError("a sweep starts its own processes; run it without torchrun")
@@ -64,26 +55,30 @@ def run_sweep(jobs: Sequence[Job], root: Path, slots: Sequence[str | None]) -> l
     files.write_record(root / SWEEP, {"runs": planned | {job.name: job.plan.description for job in jobs}})
     waiting = [job for job in jobs if not (root / job.name / files.RESULT).exists()]
     print(f"{len(jobs) - len(waiting)} of {len(jobs)} runs are finished already", flush=True)
-    free: SimpleQueue[str | None] = SimpleQueue()
-    for slot in slots:
-        free.put(slot)
+    free: SimpleQueue[Worker] = SimpleQueue()
+    for worker in workers:
+        free.put(worker)
     stopping = Event()
 
     def attempt(number: int, job: Job) -> bool:
-        device = free.get()
+        worker, folder = free.get(), root / job.name
         try:
             if stopping.is_set():
                 return False
             print(f"[{number}/{len(waiting)}] {job.name}", flush=True)
-            status = _launch(job, root / job.name, device, quiet=len(slots) > 1)
+            folder.mkdir(parents=True, exist_ok=True)
+            files.write_atomically(folder / RECIPE, _recipe(job.plan).encode())
+            return worker.train(folder)
         except (OSError, UserError) as error:
             print(f"{job.name} could not start: {error}", file=sys.stderr)
             return False
         finally:
-            free.put(device)
-        return status == 0
+            free.put(worker)
 
-    with ThreadPoolExecutor(len(slots)) as pool:
+    with ExitStack() as stack:
+        for worker in workers:
+            stack.callback(worker.close)
+        pool = stack.enter_context(ThreadPoolExecutor(len(workers)))
         try:
             outcomes = list(pool.map(attempt, range(1, len(waiting) + 1), waiting))
         finally:
