@@ -22,7 +22,7 @@ endif()
 # The kernels, once per instruction set, each in its own namespace. The bindings choose at run time.
 function(add_kernels isa)
   add_library(kernels_${isa} OBJECT
-    csrc/cpu/fft.cpp csrc/cpu/filter_layout.cpp csrc/cpu/spectral_filter.cpp
+    csrc/cpu/fft.cpp csrc/cpu/filter_layout.cpp csrc/cpu/spectral_filter.cpp csrc/cpu/augment.cpp
     csrc/cpu/eigh.cpp csrc/cpu/low_rank_project.cpp csrc/cpu/bilinear.cpp)
   target_compile_definitions(kernels_${isa} PRIVATE FREQDG_ISA=${isa})
   target_compile_options(kernels_${isa} PRIVATE

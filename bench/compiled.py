@@ -34,6 +34,7 @@ class Call:
     shapes: tuple[tuple[int, ...], ...]
     option: tuple[Any, ...] = ()
     complex: bool = False
+    function: str = "forward"  # any other has no backward
 
 
 def _filter(name: str, batch: int, height: int, width: int, channels: int = 1) -> Call:
@@ -56,10 +57,19 @@ def _bilinear(batch: int, channels: int, positions: int, classes: int = 0) -> Ca
     return Call(name, "bilinear", (*[(batch, channels, positions)] * 2, *weight), (1e-6,))
 
 
+def _augmentations(batch: int, side: int) -> tuple[Call, Call]:
+    images, field = (batch, 3, side, side), (batch, side, side // 2 + 1)
+    return (
+        Call(f"amplitude mix {list(images)}", "augment", (images, images, (batch,)), function="amplitude_mix"),
+        Call(f"frequency noise {list(images)}", "augment", (images, field, field), (3,), function="frequency_noise"),
+    )
+
+
 USUAL = (
     _filter("[64, 196, 768]", 64, 196, 768),
     _filter("[256, 14, 14, 384]", 256, 14, 14, 384),
     _filter("[48, 3, 224, 224]", 144, 224, 224),
+    *_augmentations(48, 224),
     _projection(16, 32, 8),
     _projection(64, 64, 16),
     _bilinear(48, 512, 49),
@@ -77,6 +87,7 @@ OTHERS = (
     _filter("[8, 7, 7]", 8, 7, 7),
     _filter("[8, 16, 16]", 8, 16, 16),
     _filter("[8, 20, 62]", 8, 20, 62),
+    *_augmentations(128, 32),
     _projection(16, 16, 4, complex=False),
     _projection(16, 32, 8, complex=False),
     _projection(16, 128, 32, complex=False),
@@ -146,14 +157,15 @@ def _inspect(kernel: Any) -> tuple[int, int, dict[str, int]]:
 
 def compile_call(call: Call, dtype: torch.dtype, arch: int) -> Iterator[Launch]:
     module, count = dispatch.implementation("triton", call.module), len(call.shapes)
-    dtypes = [torch.complex64 if call.complex else dtype, dtype if call.module == "bilinear" else None, None]
+    dtypes = [torch.complex64 if call.complex else dtype, dtype if call.shapes[:1] == call.shapes[1:2] else None, None]
     inputs = [torch.empty(shape, dtype=kind, device="meta") for shape, kind in zip(call.shapes, dtypes, strict=False)]
     with _compiling(arch) as forward:
-        result = module.forward(*inputs, *call.option)
+        result = getattr(module, call.function)(*inputs, *call.option)
     outputs = result if isinstance(result, tuple) else (result,)
     kept = outputs if call.module == "bilinear" else outputs[1:]
     with _compiling(arch) as backward:
-        module.backward(outputs[0], *inputs, *kept, *call.option, [True] * count)
+        if call.function == "forward":
+            module.backward(outputs[0], *inputs, *kept, *call.option, [True] * count)
     for direction, launches in (("forward", forward), ("backward", backward)):
         for kernel, programs, size in launches:
             registers, spills, tensor_core = _inspect(kernel)
@@ -165,7 +177,7 @@ def compile_call(call: Call, dtype: torch.dtype, arch: int) -> Iterator[Launch]:
 
 def compile_calls(calls: tuple[Call, ...], dtypes: list[torch.dtype], arch: int) -> Iterator[Launch]:
     for call in calls:
-        for dtype in [torch.float32] if call.complex else dtypes:
+        for dtype in [torch.float32] if call.complex or call.module == "augment" else dtypes:
             yield from compile_call(call, dtype, arch)
 
 

@@ -4,23 +4,19 @@ The real transform runs down the height, so the spectrum is [height // 2 + 1, wi
 symmetry as it is read. A program keeps its part of the mask, and of the mask's gradient, in registers while it
 loops over samples.
 
-A grid of up to 15 x 16 is one kernel. Anything larger is three passes: a dense real transform of the height, then
-transform, mask and inverse along the width in two factors of at most 32, then the first pass transposed.
+A grid of up to 15 x 16 is one kernel. Anything larger takes the three passes of passes.py.
 """
 
 from collections.abc import Sequence
-from functools import cache
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from .common import cdiv, dot, on_device_of, operand_dtype, power_of_two, precision_for, split, store
-from .dft import complex_table, conjugate, cosine, multiply, real_table, transform
-
-_LARGEST_FACTOR = 32
-_LARGEST_HEIGHT = 1024
+from .common import cdiv, dot, on_device_of, precision_for, split, store
+from .dft import complex_table, conjugate, multiply, real_table, transform
+from .passes import Passes, beyond_limits, factor_block, line_layout, line_spectrum, line_tables, store_line
 
 
 @triton.jit
@@ -106,50 +102,6 @@ def _filter_grid(
         )
 
 
-@triton.jit
-def _height_tables(tables: tl.tensor, H: tl.constexpr, SIDE: tl.constexpr, SCALE: tl.constexpr) -> None:
-    """One program writes a row of the transform's table and of the inverse's, each [SIDE, SIDE]."""
-    row, column = tl.program_id(0), tl.arange(0, 2 * SCALE)
-    store(tables + row * SIDE + column, real_table(column, row, H, SCALE), column < SIDE)
-    store(tables + (SIDE + row) * SIDE + column, real_table(row, column, H, 1), column < SIDE)
-
-
-@triton.jit
-def _height_pass(
-    tables: tl.tensor, source: tl.tensor, out: tl.tensor, INVERSE: tl.constexpr, SIDE: tl.constexpr,
-    M: tl.constexpr, K: tl.constexpr, N: tl.constexpr,
-    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, PRECISION: tl.constexpr,
-) -> None:  # fmt: skip
-    """One program computes a tile of out[plane] = table[M, K] source[plane][K, N]. Neighbours share the source."""
-    ROWS: tl.constexpr = (M + BLOCK_M - 1) // BLOCK_M
-    COLUMNS: tl.constexpr = (N + BLOCK_N - 1) // BLOCK_N
-    program = tl.program_id(0)
-    plane = (program // (ROWS * COLUMNS)).to(tl.int64)
-    m = (program % ROWS * BLOCK_M + tl.arange(0, BLOCK_M))[:, None]
-    n = (program // ROWS % COLUMNS * BLOCK_N + tl.arange(0, BLOCK_N))[None, :]
-    source += plane * (K * N)
-    total = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
-    for start in range(0, K, BLOCK_K):
-        k = start + tl.arange(0, BLOCK_K)
-        table = tl.load(tables + (INVERSE * SIDE + m) * SIDE + k[None, :])
-        total = dot(table, tl.load(source + k[:, None] * N + n, (k[:, None] < K) & (n < N), 0.0), total, PRECISION)
-    store(out + plane * (M * N) + m * N + n, total, (m < M) & (n < N))
-
-
-@triton.jit
-def _line_spectrum(
-    pointers: tl.tensor, inside: tl.tensor, first_table: tl.tensor, second_table: tl.tensor,
-    twiddle_re: tl.tensor, twiddle_im: tl.tensor, PART: tl.constexpr, PRECISION: tl.constexpr,
-) -> tl.tensor:  # fmt: skip
-    """[lines, n2, n1] to [lines, k1, k2, 2], where position n1 N2 + n2 and frequency k1 + N1 k2."""
-    x = transform(
-        tl.join(tl.load(pointers, inside, 0.0), tl.load(pointers + PART, inside, 0.0)), first_table, PRECISION
-    )
-    if x.shape[1] > 1:
-        x = transform(tl.permute(multiply(x, twiddle_re, twiddle_im), 0, 2, 1, 3), second_table, PRECISION)
-    return x
-
-
 @triton.jit(do_not_specialize=["batch", "steps"])
 def _width_pass(
     source: tl.tensor, x: tl.tensor, mask: tl.tensor, sums: tl.tensor,
@@ -167,16 +119,8 @@ def _width_pass(
     group, piece = (program // BLOCKS % groups).to(tl.int64), (program // BLOCKS // groups).to(tl.int64)
     line = (program % BLOCKS * LINES + tl.arange(0, LINES))[:, None, None]
     h, c = line // C, line % C
-    n2, n1 = tl.arange(0, BLOCK_2)[None, :, None], tl.arange(0, BLOCK_1)[None, None, :]
-    offsets, inside = (2 * h * W + n1 * N2 + n2) * C + c, (h <= H // 2) & (n1 < N1) & (n2 < N2)
-    if N2 > 1:
-        k1, k2 = tl.arange(0, BLOCK_1)[None, :, None], tl.arange(0, BLOCK_2)[None, None, :]
-        w, in_spectrum = k1 + N1 * k2, (h <= H // 2) & (k1 < N1) & (k2 < N2)
-    else:
-        w, in_spectrum = n1, inside
-
-    first_table, second_table = complex_table(N1, BLOCK_1), complex_table(N2, BLOCK_2)
-    twiddle_re, twiddle_im = cosine(n1 * n2, 0, W), cosine(n1 * n2, 1, W)
+    offsets, inside, w, in_spectrum = line_layout(h, c, H, C, N1, N2, BLOCK_1, BLOCK_2)
+    first_table, second_table, twiddle_re, twiddle_im = line_tables(N1, N2, BLOCK_1, BLOCK_2)
     if mask is not None:
         mask += group * (H * (W // 2 + 1) * C * 2)
         mask_re, mask_im = _mask_at(mask, h, w, c, in_spectrum, H, W, C, GAIN, CONJUGATE)
@@ -184,19 +128,14 @@ def _width_pass(
     for sample in range(piece * steps, tl.minimum(piece * steps + steps, batch)):
         start = (sample * groups + group) * PLANE
         at = source + start + offsets
-        spectrum = _line_spectrum(at, inside, first_table, second_table, twiddle_re, twiddle_im, W * C, PRECISION)
+        spectrum = line_spectrum(at, inside, first_table, second_table, twiddle_re, twiddle_im, W * C, PRECISION)
         if sums is not None:
             at_x = x + start + offsets
-            other = _line_spectrum(at_x, inside, first_table, second_table, twiddle_re, twiddle_im, W * C, PRECISION)
+            other = line_spectrum(at_x, inside, first_table, second_table, twiddle_re, twiddle_im, W * C, PRECISION)
             total = _correlate(total, spectrum, other)
         if mask is not None:
-            result = conjugate(multiply(spectrum, mask_re, mask_im))
-            if N2 > 1:
-                halfway = tl.permute(transform(result, second_table, PRECISION), 0, 2, 1, 3)
-                result = multiply(halfway * BLOCK_2, twiddle_re, twiddle_im)
-            re, im = tl.split(transform(result, first_table, PRECISION) * BLOCK_1)
-            store(at, re, inside)
-            store(at + W * C, -im, inside)
+            result = multiply(spectrum, mask_re, mask_im)
+            store_line(at, result, inside, first_table, second_table, twiddle_re, twiddle_im, W * C, PRECISION)
     if sums is not None:
         _store_sums(sums + (piece * groups + group) * PLANE, (h * W + w) * C + c, total, in_spectrum)
 
@@ -222,33 +161,13 @@ def _fold_mask_grad(
     tl.store(mask_grad + group * SIZE + index, total * weight, index < SIZE)
 
 
-def _block(factor: int) -> int:
-    return power_of_two(factor, least=8)  # 16 interleaved values, the least depth of a product
-
-
-@cache
-def _factors(width: int) -> tuple[int, int] | None:
-    """The split with the least padding; then the widest second factor, which is the contiguous one."""
-    if width <= _LARGEST_FACTOR:
-        return width, 1
-    pairs = [(width // n, n) for n in range(2, _LARGEST_FACTOR + 1) if width % n == 0 and width <= n * _LARGEST_FACTOR]
-    return min(pairs, key=lambda p: (_block(p[0]) * _block(p[1]), max(map(_block, p)), -p[1]), default=None)
-
-
 def declines(x: Tensor, mask: Tensor) -> str | None:
-    height, width, channels = x.shape[2:]
-    if height > _LARGEST_HEIGHT:
-        return f"the first transformed length is {height}, and the limit is {_LARGEST_HEIGHT}"
-    if _factors(width) is None:
-        return f"the second transformed length, {width}, is not a product of two factors of at most {_LARGEST_FACTOR}"
-    if (height + 2) * (width + 2) * channels >= 2**30:
-        return "one sample has 2^30 elements or more"
-    return None
+    return beyond_limits(*x.shape[2:])
 
 
 def _one_kernel(source: Tensor, x: Tensor | None, mask: Tensor | None, conjugate: bool) -> tuple[Tensor | None, ...]:
     batch, groups, height, width, channels = source.shape
-    block_w, block_c = _block(width), 16
+    block_w, block_c = factor_block(width), 16
     programs = groups * cdiv(channels, block_c)
     pieces, steps = split(batch, programs)
     out = None if mask is None else torch.empty_like(source)
@@ -262,34 +181,15 @@ def _one_kernel(source: Tensor, x: Tensor | None, mask: Tensor | None, conjugate
 
 def _three_passes(source: Tensor, x: Tensor | None, mask: Tensor | None, conjugate: bool) -> tuple[Tensor | None, ...]:
     batch, groups, height, width, channels = source.shape
-    precision, dtype = precision_for(source.dtype), operand_dtype(source.dtype)
-    rows, columns = 2 * (height // 2 + 1), width * channels
-    side, height_scale = 64 * cdiv(rows, 64), power_of_two(height, least=32)
-    tables = source.new_empty(2, side, side, dtype=dtype)
-    _height_tables[(side,)](tables, height, side, height_scale)
-
-    def height_pass(planes: Tensor, inverse: bool) -> Tensor:
-        m, k = (height, rows) if inverse else (rows, height)
-        out = torch.empty_like(source) if inverse else source.new_empty(batch * groups, rows, columns, dtype=dtype)
-        block_m, block_n = min(power_of_two(m, least=16), 64), min(power_of_two(columns, least=32), 128)
-        _height_pass[(batch * groups * cdiv(m, block_m) * cdiv(columns, block_n),)](
-            tables, planes, out, int(inverse), side, m, k, columns, block_m, block_n, 32, precision,
-            num_warps=4 if precision == "bf16" else 8, num_stages=3 if precision == "bf16" else 2,
-        )  # fmt: skip
-        return out
-
-    n1, n2 = _factors(width) or (0, 0)
-    block_1, block_2 = _block(n1), _block(n2) if n2 > 1 else 1
-    lines = (2048 if precision == "bf16" else 1024) // (block_1 * block_2)  # the most that does not spill
-    scale = height_scale * block_1 * block_2
-    programs = groups * cdiv(rows // 2 * channels, lines)
+    passes = Passes(source, height, width, channels, precision_for(source.dtype))
+    programs = groups * passes.line_blocks
     pieces, steps = split(batch, programs)
-    planes, sums = height_pass(source, False), _new_sums(x, pieces)
+    planes, sums = passes.down(source), _new_sums(x, pieces)
     _width_pass[(programs * pieces,)](
-        planes, None if x is None else height_pass(x, False), mask, sums, batch, groups, steps, height, channels,
-        n1, n2, block_1, block_2, lines, scale / (height * width), conjugate, precision, num_warps=8, num_stages=1,
+        planes, None if x is None else passes.down(x), mask, sums, batch, groups, steps, height, channels,
+        *passes.tile, passes.scale / (height * width), conjugate, passes.precision, num_warps=8, num_stages=1,
     )  # fmt: skip
-    return None if mask is None else height_pass(planes, True), _mask_grad(sums, height, scale)
+    return None if mask is None else passes.up(planes), _mask_grad(sums, height, passes.scale)
 
 
 def _new_sums(x: Tensor | None, pieces: int) -> Tensor | None:

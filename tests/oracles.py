@@ -33,6 +33,28 @@ def bilinear_classify(a, b, weight, bias=None, eps=1e-6):
     return torch.nn.functional.linear(bilinear_pool(a, b, eps), weight, bias)
 
 
+def amplitude_mix(images, others, weight):
+    own, other = torch.fft.fft2(images), torch.fft.fft2(others)
+    return torch.fft.ifft2(torch.polar(own.abs().lerp(other.abs(), weight.view(-1, 1, 1, 1)), own.angle())).real.clamp(
+        0, 1
+    )
+
+
+def frequency_noise(images, factor, shift, radius):
+    """One frequency and its mirror image at a time."""
+    spectrum, (height, width) = torch.fft.fft2(images), images.shape[-2:]
+    result = spectrum.clone()
+    for v in range(width // 2 + 1):
+        for u in range(height if 2 * v % width else height // 2 + 1):
+            z, a, b = spectrum[..., u, v], factor[:, None, u, v], shift[:, None, u, v]
+            if min(u, height - u) <= radius and v <= radius:
+                z = (a * z.abs() + b) * (1j * z.angle()).exp()
+            elif 2 * u % height or 2 * v % width:
+                z = z.abs() * (1j * (a * z.angle() + b)).exp()
+            result[..., -u, -v], result[..., u, v] = z.conj(), z
+    return torch.fft.ifft2(result).real.clamp(0, 1)
+
+
 def with_spectrum(batch, m, values, dtype=torch.float32):
     """Random matrices [batch, m, len(values)] with these singular values."""
     kind = torch.complex128 if dtype.is_complex else torch.float64

@@ -41,6 +41,17 @@ struct FilterArgs {
   const FftPlan *height_plan, *width_plan;
 };
 
+// Amplitude mixing when others is not null, else frequency noise. freqdg/ops/augment.py defines both.
+struct AugmentArgs {
+  Dtype dtype;
+  Index batch, channels, height, width, radius;
+  const void *images, *others;  // [batch, channels, height, width]
+  const float* weight;          // [batch]
+  const float *factor, *shift;  // [batch, height, width / 2 + 1]
+  void* out;
+  const FftPlan *height_plan, *width_plan;
+};
+
 // Forward (grad is null) writes out, vectors and values. Backward reads the last two and writes out.
 struct ProjectArgs {
   Dtype dtype;
@@ -91,6 +102,7 @@ class Runtime {
 #define FREQDG_DECLARE_KERNELS(isa)                    \
   namespace isa {                                      \
   void spectral_filter(const FilterArgs&, Runtime&);   \
+  void augment(const AugmentArgs&, Runtime&);          \
   void low_rank_project(const ProjectArgs&, Runtime&); \
   void bilinear(const BilinearArgs&, Runtime&);        \
   }

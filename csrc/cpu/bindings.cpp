@@ -17,11 +17,12 @@ namespace py = pybind11;
 struct Kernels {
   const char* isa;
   void (*spectral_filter)(const FilterArgs&, Runtime&);
+  void (*augment)(const AugmentArgs&, Runtime&);
   void (*low_rank_project)(const ProjectArgs&, Runtime&);
   void (*bilinear)(const BilinearArgs&, Runtime&);
 };
 #define FREQDG_KERNELS(isa) \
-  Kernels { #isa, isa::spectral_filter, isa::low_rank_project, isa::bilinear }
+  Kernels { #isa, isa::spectral_filter, isa::augment, isa::low_rank_project, isa::bilinear }
 
 // What this processor runs, narrowest first.
 std::vector<Kernels> usable_kernels() {
@@ -63,6 +64,17 @@ class Engine {
                              runtime);
   }
 
+  void augment(Index threads, int dtype, Index batch, Index channels, Index height, Index width, Index radius,
+               Raw images, Raw others, Raw weight, Raw factor, Raw shift, Raw out) const {
+    require(batch > 0 && channels > 0 && height > 0 && width > 0 && radius >= 0);
+    const auto height_plan = fft_plan(height), width_plan = fft_plan(width);
+    Runtime runtime(parallel_for_, threads);
+    kernels_.augment(
+        {Dtype{dtype}, batch, channels, height, width, radius, Address{images}, Address{others}, Address{weight},
+         Address{factor}, Address{shift}, Address{out}, height_plan.get(), width_plan.get()},
+        runtime);
+  }
+
   void low_rank_project(Index threads, int dtype, Index batch, Index rows, Index columns, Index parts, Index rank,
                         Raw x, Raw grad, Raw out, Raw vectors, Raw values, double tie, double noise) const {
     require(batch > 0 && 0 < rank && rank < columns && columns <= rows && (parts == 1 || parts == 2));
@@ -99,6 +111,7 @@ PYBIND11_MODULE(_cpu, module) {
   py::class_<Engine>(module, "Engine")
       .def_property_readonly("isa", &Engine::isa)
       .def("spectral_filter", &Engine::spectral_filter, without_gil)
+      .def("augment", &Engine::augment, without_gil)
       .def("low_rank_project", &Engine::low_rank_project, without_gil)
       .def("bilinear", &Engine::bilinear, without_gil);
   module.def("engines", [](Raw parallel_for) {

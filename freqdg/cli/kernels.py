@@ -21,17 +21,21 @@ CASES = (
     Case("low_rank_project", ((16, 196, 32),), option=8),
     Case("bilinear_pool", ((16, 256, 7, 7),) * 2),
     Case("bilinear_classify", ((16, 256, 7, 7), (16, 256, 7, 7), (7, 256 * 256))),
+    Case("amplitude_mix", ((8, 3, 224, 224), (8, 3, 224, 224), (8,))),
+    Case("frequency_noise", ((8, 3, 224, 224), (8, 224, 113), (8, 224, 113)), option=25),
 )
 
 
 def _seconds(case: Case, backend: str, device: torch.device) -> float:
-    """Forward and backward: the median, after one call to warm up."""
+    """Forward, and backward if there is one: the median, after one call to warm up."""
     inputs, times = case.inputs(device), []
     with dispatch.backend(backend):
         grad = torch.ones_like(case(*inputs))
         for _ in range(6):
             start = time.perf_counter()
-            torch.autograd.grad(case(*inputs), inputs, grad)
+            out = case(*inputs)
+            if out.requires_grad:
+                torch.autograd.grad(out, inputs, grad)
             if device.type == "cuda":
                 torch.cuda.synchronize(device)
             times.append(time.perf_counter() - start)
@@ -58,7 +62,7 @@ def check(args: Namespace) -> int:
                 declined.add(str(error))
                 continue
             ours, reference = _seconds(case, backend, device), _seconds(case, "reference", device)
-            errors = f"{result.output_error:.1e}", f"{result.gradient_error:.1e}"
+            errors = f"{result.output_error:.1e}", "-" if case.augments else f"{result.gradient_error:.1e}"
             names = case.label, str(case.dtype).removeprefix("torch."), backend
             rows.append(
                 [
@@ -73,5 +77,5 @@ def check(args: Namespace) -> int:
     print(text_table(header, rows, left=3), *sorted(declined), sep="\n")
     if not rows:
         raise UserError("no kernel runs on this device")
-    print("Errors are against float64. Times are forward + backward, and the speed-up is over the reference back end.")
+    print("Errors are against float64. Times include any backward, and the speed-up is over the reference back end.")
     return int(any(row[-1] != "ok" for row in rows))

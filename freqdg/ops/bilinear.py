@@ -27,10 +27,10 @@ def _describe_classify(a: Tensor, b: Tensor, weight: Tensor, eps: float) -> Layo
 
 
 _OUTPUTS, _EPS = ("out", "inverse_norm"), ("float eps",)
-_pool = register(Signature("bilinear_pool", "bilinear", ("a", "b"), _OUTPUTS, _describe_pool, slice(2), _EPS))
+_pool = register(Signature("bilinear_pool", "bilinear", ("a", "b"), _OUTPUTS, _describe_pool, _EPS, slice(2)))
 _classify = register(
     Signature(
-        "bilinear_classify", "bilinear", ("a", "b", "weight"), _OUTPUTS, _describe_classify, slice(2), _EPS, "weight"
+        "bilinear_classify", "bilinear", ("a", "b", "weight"), _OUTPUTS, _describe_classify, _EPS, slice(2), "weight"
     )
 )
 

@@ -1,7 +1,8 @@
 """Which back end serves a call.
 
-A back end of an op is a module with `forward` and `backward`. The accelerated ones add `declines`, which returns
-the reason that they cannot serve the given arguments, or None, and may add `is_slow`, which only `auto` asks.
+A back end of an op is a module with `forward` and `backward`, or with a function named after an op that has no
+backward. The accelerated ones add `declines`, which returns the reason that they cannot serve the given arguments, or
+None, and may add `is_slow`, which only `auto` asks.
 """
 
 import os

@@ -5,13 +5,8 @@ from torch import Tensor
 
 from freqdg.ops.checks import REAL, check_tensor
 from freqdg.ops.reference import working_dtype
+from freqdg.ops.reference.band import low_band
 from freqdg.ops.spectral_filter import spectral_filter
-
-
-def low_band(height: int, width: int, radius: float, device: torch.device) -> Tensor:
-    """Which entries of the half spectrum, `[height, width // 2 + 1]`, have `|u| <= radius` and `|v| <= radius`."""
-    rows, columns = torch.arange(height, device=device), torch.arange(width // 2 + 1, device=device)
-    return (torch.minimum(rows, height - rows) <= radius)[:, None] & (columns <= radius)
 
 
 def frequency_split(images: Tensor, radius: float) -> tuple[Tensor, Tensor]:

@@ -26,8 +26,8 @@ _op = register(
         ("x",),
         ("out", "vectors", "values"),
         _describe,
-        slice(1, 3),
         ("int rank",),
+        slice(1, 3),
     )
 )
 

@@ -1,7 +1,7 @@
 """Registers an op and its fused backward with PyTorch: kernels, fakes, autograd to any order, and vmap."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -31,8 +31,8 @@ class Signature:
     inputs: tuple[str, ...]
     outputs: tuple[str, ...]
     describe: Callable[..., Layouts]  # checks (*inputs, option), and gives the outputs' shapes and dtypes
-    kept: slice  # the outputs that the backward reads
     option: tuple[str, ...] = ()  # as in a schema: "int rank"
+    kept: slice = field(default_factory=lambda: slice(0))  # the outputs that the backward reads
     shared: str | None = None  # the input that has no batch axis; every other tensor's is axis 0
 
 
@@ -106,8 +106,8 @@ def _define(name: str, arguments: Sequence[str], results: int, kernel: Callable[
     return getattr(torch.ops.freqdg, name).default
 
 
-def _run(signature: Signature, backend: str, direction: str, arguments: Sequence[Any]) -> Any:
-    function = getattr(dispatch.implementation(backend, signature.module), direction)
+def _run(signature: Signature, backend: str, name: str, arguments: Sequence[Any]) -> Any:
+    function = getattr(dispatch.implementation(backend, signature.module), name)
     if backend != "reference":
         return function(*(x.contiguous() if isinstance(x, Tensor) else x for x in arguments))
     # Under a dispatch mode (a FLOP counter, compiled code's first run) PyTorch ignores lazy conjugation inside a
@@ -176,10 +176,9 @@ def _register_backward(signature: Signature) -> Callable[..., Any]:
     return _with_autograd(op, setup, vjp, jvp)
 
 
-def register(signature: Signature) -> Callable[..., Any]:
-    """Returns a function that calls the forward op: (*inputs, option, backend) -> outputs."""
+def _register_forward(signature: Signature, function: str) -> Any:
+    """`function` is its name in each back end."""
     count = len(signature.inputs)
-    backward = _register_backward(signature)
 
     def fake(*arguments: Any) -> Any:
         layouts = signature.describe(*arguments[:-1])
@@ -190,10 +189,37 @@ def register(signature: Signature) -> Callable[..., Any]:
         if any(x.numel() == 0 for x in arguments[:count]):
             return _as_result([arguments[0].new_zeros(shape, dtype=dtype) for shape, dtype in layouts])
         backend = dispatch.select(signature.name, signature.module, arguments[-1], arguments[:-1])
-        return _as_result([out.contiguous() for out in _as_tuple(_run(signature, backend, "forward", arguments[:-1]))])
+        return _as_result([out.contiguous() for out in _as_tuple(_run(signature, backend, function, arguments[:-1]))])
 
     schema = [*(f"Tensor {name}" for name in signature.inputs), *signature.option, "str backend"]
     op = _define(signature.name, schema, len(signature.outputs), kernel, fake)
+    _register_vmap(op, signature.inputs.index(signature.shared) if signature.shared else None, lambda *_: False)
+    return op
+
+
+def register_without_backward(signature: Signature) -> Callable[..., Any]:
+    """As `register`, for an op that is rarely differentiated. When it is, autograd runs through the reference."""
+    op, count = _register_forward(signature, signature.name), len(signature.inputs)
+    reference = getattr(dispatch.implementation("reference", signature.module), signature.name)
+
+    def call(*arguments: Any) -> Any:
+        needs_gradient = torch.is_grad_enabled() and any(x.requires_grad for x in arguments[:count])
+        if not needs_gradient and (torch.compiler.is_compiling() or not _is_transformed()):
+            return op(*arguments)
+        signature.describe(*arguments[:-1])
+        if arguments[-1] not in ("auto", "reference"):
+            raise dispatch.BackendError(
+                f"{signature.name}: the {arguments[-1]} back end cannot serve this call: it has no derivative"
+            )
+        return reference(*arguments[:-1])
+
+    return call
+
+
+def register(signature: Signature) -> Callable[..., Any]:
+    """Returns a function that calls the forward op: (*inputs, option, backend) -> outputs."""
+    count = len(signature.inputs)
+    op, backward = _register_forward(signature, "forward"), _register_backward(signature)
 
     def setup(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
         outputs = _as_tuple(output)
@@ -208,7 +234,7 @@ def register(signature: Signature) -> Callable[..., Any]:
         bits = sum(need << i for i, need in enumerate(needs))
         grads = backward(grad, *saved[:count], *(x.detach() for x in saved[count:]), *ctx.option, bits, ctx.backend)
         wanted = [g if need else None for g, need in zip(_as_tuple(grads), needs, strict=True)]
-        return (*wanted, *[None] * (len(schema) - count))
+        return (*wanted, *[None] * (len(signature.option) + 1))
 
     def jvp(ctx: Any, *tangents: Tensor) -> Any:
         saved = ctx.saved_tensors
@@ -219,5 +245,4 @@ def register(signature: Signature) -> Callable[..., Any]:
         tangent = _transposed(plain, saved[0].new_zeros(ctx.out_shape, dtype=ctx.out_dtype), tangents[:count])
         return _as_result([tangent, *[None] * (len(signature.outputs) - 1)])
 
-    _register_vmap(op, signature.inputs.index(signature.shared) if signature.shared else None, lambda *_: False)
     return _with_autograd(op, setup, vjp, jvp)

@@ -24,9 +24,7 @@ def _describe(x: Tensor, mask: Tensor) -> Layouts:
     return [(x.shape, x.dtype)]
 
 
-_op = register(
-    Signature("spectral_filter", "spectral_filter", ("x", "mask"), ("out",), _describe, slice(0), (), "mask")
-)
+_op = register(Signature("spectral_filter", "spectral_filter", ("x", "mask"), ("out",), _describe, shared="mask"))
 
 
 def _axes(x: Tensor, dim: Sequence[int]) -> tuple[int, int]:

@@ -9,9 +9,15 @@ import torch
 from torch import Tensor
 
 from freqdg import ops
-from freqdg.ops import dispatch
+from freqdg.ops import augment, dispatch
 
 _REFERENCE_ELEMENTS = 1 << 24  # per chunk of the batch, so that checking a large call takes little memory
+
+
+def away_from_the_cut(images: Tensor) -> Tensor:
+    """Turns the frequencies whose phase is near ±π by half a turn. Rounding decides which sign those would get."""
+    spectrum = torch.fft.rfft2(images)
+    return torch.fft.irfft2(torch.where(spectrum.angle().abs() > 3, -spectrum, spectrum), images.shape[-2:])
 
 
 @dataclass(frozen=True)
@@ -21,13 +27,19 @@ class Case:
     op: str
     shapes: tuple[tuple[int, ...], ...]
     dtype: torch.dtype = torch.float32
-    option: Any = None  # dim, rank or eps
+    option: Any = None  # dim, rank, eps or radius
 
     @classmethod
     def observed(cls, op: str, arguments: Sequence[Any]) -> "Case":
         """From what `dispatch.observe` reports."""
         shapes = tuple(tuple(x.shape) for x in arguments if isinstance(x, Tensor))
-        return cls(op, shapes, arguments[0].dtype, (2, 3) if op == "spectral_filter" else arguments[-1])
+        option = {"spectral_filter": (2, 3), "amplitude_mix": None}.get(op, arguments[-1])
+        return cls(op, shapes, arguments[0].dtype, option)
+
+    @property
+    def augments(self) -> bool:
+        """These have no fused backward."""
+        return self.op in ("amplitude_mix", "frequency_noise")
 
     @property
     def has_parameter(self) -> bool:
@@ -39,11 +51,18 @@ class Case:
         return f"{self.op} {list(self.shapes[0])}{detail.get(self.op, '')}"
 
     def __call__(self, *inputs: Tensor) -> Tensor:
-        keyword = {"spectral_filter": "dim", "low_rank_project": "rank"}.get(self.op, "eps")
-        return getattr(ops, self.op)(*inputs, **({} if self.option is None else {keyword: self.option}))
+        keyword = {"spectral_filter": "dim", "low_rank_project": "rank", "frequency_noise": "radius"}.get(
+            self.op, "eps"
+        )
+        function = getattr(augment if self.augments else ops, self.op)
+        return function(*inputs, **({} if self.option is None else {keyword: self.option}))
 
     def inputs(self, device: torch.device | str, seed: int = 0) -> list[Tensor]:
         generator = torch.Generator().manual_seed(seed)
+        if self.augments:
+            images, *rest = (torch.rand(shape, generator=generator) for shape in self.shapes)
+            tensors = [away_from_the_cut(images), *rest]
+            return [x.to(device, self.dtype if x.ndim == 4 else torch.float32) for x in tensors]
         kind = torch.complex64 if self.dtype.is_complex else torch.float32
         tensors = [torch.randn(shape, dtype=kind, generator=generator) for shape in self.shapes]
         if self.op == "low_rank_project":  # accuracy is promised where the cut has a gap
@@ -60,7 +79,9 @@ class Case:
         tf32 = device.type == "cuda" and torch.backends.cuda.matmul.fp32_precision == "tf32"
         if self.dtype == torch.bfloat16:
             return 2e-2, 2e-2
-        if self.dtype in (torch.float16, torch.complex32) or (tf32 and self.op != "low_rank_project"):
+        if self.dtype in (torch.float16, torch.complex32) or (
+            tf32 and self.op != "low_rank_project" and not self.augments
+        ):
             return 3e-3, 3e-3
         return (1e-4, 1e-3) if self.op == "low_rank_project" else (1e-5, 1e-4)
 
@@ -68,7 +89,7 @@ class Case:
 @dataclass(frozen=True)
 class Comparison:
     output_error: float
-    gradient_error: float
+    gradient_error: float  # 0 for an op that has no fused backward
     tolerances: tuple[float, float]
 
     @property
@@ -107,6 +128,9 @@ def compare(case: Case, backend: str, device: torch.device) -> Comparison:
     inputs = case.inputs(device)
     with dispatch.backend(backend):
         out = case(*inputs)
+    if case.augments:
+        with dispatch.backend("reference"):
+            return Comparison(relative_error(out, case(*map(_wide, inputs))), 0, case.tolerances(device))
     grad = torch.randn(out.shape, dtype=out.dtype, generator=torch.Generator().manual_seed(1)).to(device)
     results = [out, *torch.autograd.grad(out, inputs, grad)]
     errors = [relative_error(*pair) for pair in zip(results, expected_results(case, inputs, grad), strict=True)]

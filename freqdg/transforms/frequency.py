@@ -5,27 +5,37 @@ import math
 import torch
 from torch import Tensor, nn
 
+from freqdg.ops.augment import amplitude_mix, frequency_noise
 from freqdg.ops.checks import REAL, check_matches, check_tensor
-from freqdg.ops.frequency_split import low_band
 from freqdg.ops.reference import working_dtype
 
 
-def _spectrum(name: str, images: Tensor) -> Tensor:
-    """[B, C, H, W // 2 + 1]"""
-    check_tensor(name, images, REAL)
+def _batch(images: Tensor) -> Tensor:
+    check_tensor("images", images, REAL)
     if images.ndim not in (3, 4) or images.numel() == 0:
-        raise ValueError(f"{name} has shape {list(images.shape)}; it must be [B, C, H, W] or [C, H, W], and not empty")
-    return torch.fft.rfft2(images.reshape(-1, *images.shape[-3:]).to(working_dtype(images.dtype)))
+        raise ValueError(f"images has shape {list(images.shape)}; it must be [B, C, H, W] or [C, H, W], and not empty")
+    return images.reshape(-1, *images.shape[-3:])
 
 
-def _amplitude(spectrum: Tensor) -> Tensor:
-    return (spectrum.real.square() + spectrum.imag.square()).sqrt()  # several times faster than abs()
+def draw_partners(images: Tensor) -> Tensor:
+    """For each image, the index of another. One alone is its own partner."""
+    count = len(images)
+    shift = torch.randint(1, max(count, 2), (count,), device=images.device)
+    return (torch.arange(count, device=images.device) + shift) % count
 
 
-def _images(spectrum: Tensor, like: Tensor) -> Tensor:
-    # One axis at a time: a 1-D real inverse ignores the imaginary parts at DC and Nyquist on every device.
-    images = torch.fft.irfft(torch.fft.ifft(spectrum, dim=-2), n=like.shape[-1])
-    return images.clamp(0, 1).to(like.dtype).view(like.shape)
+def draw_noise(images: Tensor, radius: int) -> tuple[Tensor, Tensor]:
+    """`frequency_noise`'s factors and shifts. They are drawn in float32, so a seed means the same for every dtype."""
+    count, channels, height, width = images.shape
+    dtype, shape = working_dtype(images.dtype), (count, height, width // 2 + 1)
+    factor = images.new_empty(shape, dtype=torch.float32).uniform_(0.8, 1.2)
+    shift = torch.empty_like(factor).uniform_(-math.pi / 6, math.pi / 6).to(dtype)
+    # By Parseval, the mean squared amplitude over the whole spectrum is a channel's energy. The hiss is 30 dB down.
+    hiss = torch.linalg.vector_norm(images, dim=3, dtype=dtype).square().sum((1, 2)).mul(1e-3 / channels)
+    for rows in (slice(radius + 1), slice(max(height - radius, radius + 1), height)):
+        band = factor[:, rows, : radius + 1].uniform_(0.5, 1.5)
+        shift[:, rows, : radius + 1] = torch.randn_like(band) * hiss.detach().sqrt().view(-1, 1, 1)
+    return factor.to(dtype), shift
 
 
 class AmplitudeMix(nn.Module):
@@ -41,18 +51,15 @@ class AmplitudeMix(nn.Module):
         self.alpha = alpha
 
     def forward(self, images: Tensor, others: Tensor | None = None) -> Tensor:
-        spectrum = _spectrum("images", images)
-        amplitude, count = _amplitude(spectrum), len(spectrum)
-        weight = self.alpha * torch.rand(count, 1, 1, 1, device=images.device, dtype=amplitude.dtype)
+        batch = _batch(images)
+        weight = self.alpha * torch.rand(len(batch), device=images.device, dtype=torch.float32)
         if others is None:
-            shift = torch.randint(1, max(count, 2), (count,), device=images.device)
-            partner = amplitude[(torch.arange(count, device=images.device) + shift) % count]
+            others = batch.index_select(0, draw_partners(batch))
         else:
+            check_tensor("others", others, REAL)
             check_matches("others", others, images.shape, images.dtype, images.device)
-            partner = _amplitude(_spectrum("others", others))
-        mixed, present = torch.lerp(amplitude, partner, weight), amplitude > 0
-        gain = mixed / torch.where(present, amplitude, 1)
-        return _images(torch.complex(torch.where(present, spectrum.real * gain, mixed), spectrum.imag * gain), images)
+        mixed = amplitude_mix(batch, others.reshape(batch.shape), weight.to(working_dtype(images.dtype)))
+        return mixed.view(images.shape)
 
     def extra_repr(self) -> str:
         return f"alpha={self.alpha}"
@@ -73,20 +80,12 @@ class FrequencyNoise(nn.Module):
         self.radius, self.p = radius, p
 
     def forward(self, images: Tensor) -> Tensor:
-        spectrum = _spectrum("images", images)
-        count, _, height, half = spectrum.shape
-        width, amplitude = images.shape[-1], _amplitude(spectrum)
-        phase = torch.atan2(spectrum.imag.contiguous(), spectrum.real.contiguous())
-        factor, shift = torch.rand(2, count, 1, height, half, device=images.device, dtype=amplitude.dtype) * 2 - 1
-        # By Parseval, the mean squared amplitude over the whole spectrum is the image's energy.
-        power = images.reshape(count, -1).to(amplitude.dtype).square().sum(1).view(-1, 1, 1, 1) / images.shape[-3]
-        hiss = torch.randn_like(factor) * (power * 1e-3).sqrt()  # 30 dB down
-        inside = low_band(height, width, self.radius, images.device)
-        amplitude = torch.addcmul(hiss * inside, amplitude, 1 + 0.5 * factor * inside)
-        phase = torch.addcmul(math.pi / 6 * shift * ~inside, phase, 1 + 0.2 * factor * ~inside)
-        noisy = _images(torch.complex(amplitude * phase.cos(), amplitude * phase.sin()), images)
-        chosen = torch.rand(*images.shape[:-3], 1, 1, 1, device=images.device) < self.p
-        return torch.where(chosen, noisy, images)
+        batch = _batch(images)
+        radius = int(min(self.radius, max(batch.shape[2:])))
+        noisy = frequency_noise(batch, *draw_noise(batch, radius), radius)
+        if self.p < 1:
+            noisy = torch.where(torch.rand(len(batch), 1, 1, 1, device=images.device) < self.p, noisy, batch)
+        return noisy.view(images.shape)
 
     def extra_repr(self) -> str:
         return f"radius={self.radius}, p={self.p}"

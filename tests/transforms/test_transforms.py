@@ -1,8 +1,12 @@
+import math
+
 import pytest
 import torch
 from torchvision.transforms import v2
 
+from freqdg.ops.verify import away_from_the_cut
 from freqdg.transforms import AmplitudeMix, FrequencyNoise, StandardAugmentation
+from freqdg.transforms.frequency import draw_noise
 from tests.oracles import error
 
 
@@ -26,7 +30,7 @@ def test_amplitude_mix_takes_another_image_of_the_batch_even_for_a_black_one():
 def test_frequency_noise_changes_amplitude_inside_the_radius_and_phase_outside():
     x = images(64)
     before, after = (torch.fft.rfft2(t.double()) for t in (x, FrequencyNoise(3, p=1)(x)))
-    outer, inner = (..., slice(4, 9)), (..., slice(1, 4), slice(1, 4))
+    outer, inner = (..., slice(4, None)), (..., slice(1, 4), slice(1, 4))
     assert error(after[outer].abs(), before[outer].abs()) < 1e-4
     turn = (after[outer] / before[outer]).angle()
     assert turn.std() > 0.3 and turn.abs().max() <= 0.2 * torch.pi + torch.pi / 6 + 1e-3
@@ -34,6 +38,25 @@ def test_frequency_noise_changes_amplitude_inside_the_radius_and_phase_outside()
     gain = after[..., 0, 0].real / before[..., 0, 0].real
     assert 0.49 < gain.min() < 0.6 and 1.4 < gain.max() < 1.51
     assert error(gain, gain[:, :1].expand_as(gain)) < 1e-3
+
+
+def test_frequency_noise_treats_both_halves_of_the_band_alike():
+    factor, shift = draw_noise(torch.full((500, 1, 10, 8), 0.5), 2)
+    inside = torch.zeros(10, 5, dtype=torch.bool)
+    inside[[0, 1, 2, 8, 9], :3] = True
+    spread = (factor - 1).abs().amax(0)
+    assert ((spread > 0.48) & (spread <= 0.5))[inside].all() and ((spread > 0.19) & (spread < 0.201))[~inside].all()
+    assert shift.std(0)[inside].tolist() == pytest.approx([(80 * 0.25e-3) ** 0.5] * 15, rel=0.12)
+    assert shift.abs().amax(0)[~inside].tolist() == pytest.approx([torch.pi / 6] * 35, rel=0.03)
+
+
+@pytest.mark.parametrize("transform", [AmplitudeMix(), FrequencyNoise(3.5), FrequencyNoise(math.inf, p=1)], ids=str)
+def test_they_run_on_the_kernels_and_a_seed_means_the_same_in_float64(transform, ran):
+    x, results = away_from_the_cut(torch.rand(6, 3, 16, 18)), []
+    for same in (x, x.double()):
+        torch.manual_seed(1)
+        results.append(transform(same))
+    assert [backend for _, backend in ran] == ["native", "reference"] and error(*results) < 1e-5
 
 
 def test_frequency_noise_adds_hiss_thirty_decibels_down():

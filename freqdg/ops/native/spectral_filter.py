@@ -11,7 +11,7 @@ _LARGEST_QUICK_PRIME = 512
 
 
 @lru_cache(maxsize=256)
-def _is_quick(length: int) -> bool:
+def is_quick(length: int) -> bool:
     for factor in range(2, _LARGEST_QUICK_PRIME):
         while length % factor == 0:
             length //= factor
@@ -23,7 +23,7 @@ def declines(x: Tensor, mask: Tensor) -> str | None:
 
 
 def is_slow(x: Tensor, mask: Tensor) -> bool:
-    return not (_is_quick(x.shape[2]) and _is_quick(x.shape[3]))
+    return not (is_quick(x.shape[2]) and is_quick(x.shape[3]))
 
 
 def _call(x: Tensor, *tensors: Tensor | None) -> None:

@@ -1,0 +1,30 @@
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from freqdg.ops.native import engine
+from freqdg.ops.native.spectral_filter import is_quick
+
+
+def declines(images: Tensor, *_: Any) -> str | None:
+    return engine.cpu_only(images)
+
+
+def is_slow(images: Tensor, *_: Any) -> bool:
+    return not (is_quick(images.shape[2]) and is_quick(images.shape[3]))
+
+
+def _call(images: Tensor, radius: int, *tensors: Tensor | None) -> Tensor:
+    out, dtype = torch.empty_like(images), engine.DTYPE_CODES[images.dtype]
+    addresses = engine.addresses(images, *tensors, out)
+    engine.current().augment(torch.get_num_threads(), dtype, *images.shape, radius, *addresses)
+    return out
+
+
+def amplitude_mix(images: Tensor, others: Tensor, weight: Tensor) -> Tensor:
+    return _call(images, 0, others, weight, None, None)
+
+
+def frequency_noise(images: Tensor, factor: Tensor, shift: Tensor, radius: int) -> Tensor:
+    return _call(images, radius, None, None, factor, shift)
