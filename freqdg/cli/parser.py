@@ -64,6 +64,12 @@ def build_parser() -> argparse.ArgumentParser:
     report.add_argument("--format", choices=("terminal", "markdown", "latex", "csv"), default="terminal")
     report.add_argument("--validation", action="store_true", help="source validation accuracy, for choosing settings")
 
+    analyze = command("analyze", "analysis", "draw a run's curves, confusion matrix, filters and augmentations")
+    analyze.add_argument("run", type=Path, metavar="RUN")
+    analyze.add_argument("--data", metavar="PATH", help=f"{_DATA} (default: the run's own)")
+    analyze.add_argument("--images", type=int, default=64, metavar="N", help="per domain, for spectra (default: 64)")
+    analyze.add_argument("--out", type=Path, metavar="DIR", help="default: RUN/analysis")
+
     evaluate = command("eval", "inference", "score a run's model on each domain of a data set")
     evaluate.add_argument("run", type=Path, metavar="RUN")
     evaluate.add_argument("--data", required=True, metavar="PATH", help=_DATA)
@@ -78,7 +84,7 @@ def build_parser() -> argparse.ArgumentParser:
     data = command("data", "datasets", "show the domains, classes and splits found, and what was ignored")
     data.add_argument("path", metavar="PATH", help=_DATA)
     check = command("check", "kernels", "compare each kernel with its reference on this machine, and time both")
-    for sub in (evaluate, predict, check):
+    for sub in (analyze, evaluate, predict, check):
         _add_device(sub)
     for sub in (evaluate, predict, data):
         sub.add_argument("--json", action="store_true", help="print JSON")
