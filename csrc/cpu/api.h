@@ -64,7 +64,7 @@ struct ProjectArgs {
 };
 
 // Pooling when weight is null, else classification. Forward (grad is null) writes out and inverse_norm.
-// Backward reads them and fills the gradients that are not null; a_grad and b_grad must start at zero.
+// Backward reads them and fills the gradients that are not null.
 struct BilinearArgs {
   Dtype dtype;
   Index batch, channels_a, channels_b, positions, classes;

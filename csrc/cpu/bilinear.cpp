@@ -1,8 +1,9 @@
 // Bilinear pooling and classification, tile by tile.
 //
-// A worker packs a panel of b's tiles for a slab of samples, then walks down a's tiles. Each weight tile is copied
-// once per slab and meets the samples a chunk at a time, so that classes x samples is a matrix product as well.
+// A worker packs a panel of b's tiles for a slab of samples, then walks down a's tiles. Each weight tile meets the
+// whole slab at once, so that classes x samples is a matrix product as well.
 // Nothing the size of the feature is ever stored by classification.
+#include "bilinear_classes.h"
 #include "bilinear_products.h"
 
 namespace freqdg::FREQDG_ISA {
@@ -17,126 +18,86 @@ struct Plan {
         by_batch(args.classes * features <= args.batch * (args.channels_a + args.channels_b) * args.positions),
         panel(min<Index>(tiles_b, by_batch ? 8 : 4)) {
     constexpr Index kSlabFloats = Index{2} << 20;
-    const Index fitting = args.weight ? max<Index>(kSlabFloats / (2 * (panel + 1) * operand), 1) : 1;
+    const Index most = !args.weight ? 1 : args.classes > 16 ? 48 : 24;
+    const Index fitting = min(max<Index>(kSlabFloats / (2 * (panel + 1) * operand), 1), most);
     slab = ceil_div(args.batch, ceil_div(args.batch, fitting));
-    chunk = min<Index>(slab, args.classes > 16 ? 24 : 12);
   }
 
   const Index tiles_a, tiles_b, features, operand;
   const bool by_batch;  // reading the weights twice costs less than packing the samples twice
   const Index panel;
-  Index slab, chunk;
-};
-
-// The part of a [channels_a, channels_b] matrix that one tile covers.
-struct Window {
-  Window(const BilinearArgs& args, Index tile_a, Index tile_b)
-      : offset(tile_a * kTile * args.channels_b + tile_b * kTile),
-        stride(args.channels_b),
-        rows(min(kTile, args.channels_a - tile_a * kTile)),
-        columns(min(kTile, args.channels_b - tile_b * kTile)) {}
-
-  template <class T>
-  void get(const T* matrix, float scale, float* tile) const {
-    for (Index i = 0; i < kTile; ++i) {
-      const T* from = matrix + offset + i * stride;
-      unroll<kTile / kLanes>([&](auto j) FREQDG_LAMBDA {
-        store(tile + i * kTile + j * kLanes, read(from + j * kLanes, i < rows ? columns - j * kLanes : 0) * scale);
-      });
-    }
-  }
-
-  void put(const float* tile, bool accumulate, float* matrix) const {
-    for (Index i = 0; i < rows; ++i) {
-      for (Index j = 0; j < columns; j += kLanes) {
-        float* to = matrix + offset + i * stride + j;
-        const Floats value = load(tile + i * kTile + j);
-        write(to, accumulate ? value + read(to, columns - j) : value, columns - j);
-      }
-    }
-  }
-
-  const Index offset, stride, rows, columns;
+  Index slab;
 };
 
 class Worker {
  public:
   static Index scratch_size(const BilinearArgs& args, const Plan& plan) {
     const Index copies = args.grad ? 2 : 1;
-    return copies * (plan.slab * (plan.panel + 1) * plan.operand + args.classes * kTileStride) +
-           (plan.chunk + 1) * kTileStride + TileProducts::kScratch;
+    return copies * plan.slab * (plan.panel + 1) * plan.operand + (plan.slab + 1) * kTileStride +
+           TileProducts::kScratch + ClassProducts::scratch_size(args);
   }
 
   Worker(const BilinearArgs& args, const Plan& plan, const Sample* samples, float* scratch)
-      : args_(args), plan_(plan), samples_(samples), products_(args, scratch) {
-    scratch += TileProducts::kScratch;
+      : args_(args),
+        plan_(plan),
+        samples_(samples),
+        products_(args, scratch),
+        classes_(args, products_.ahead, scratch + TileProducts::kScratch) {
+    scratch += TileProducts::kScratch + ClassProducts::scratch_size(args);
     const auto take = [&](Index count) { return (scratch += count) - count; };
-    y_ = take(plan.chunk * kTileStride);
+    y_ = take(plan.slab * kTileStride);
     m_ = take(kTileStride);
-    weight_ = take(args.classes * kTileStride);
     a_ = take(plan.slab * plan.operand);
     b_ = take(plan.slab * plan.panel * plan.operand);
     if (!args.grad) return;
-    weight_grad_ = take(args.classes * kTileStride);
     a_grad_ = take(plan.slab * plan.operand);
     b_grad_ = take(plan.slab * plan.panel * plan.operand);
   }
 
   // Adds to the unnormalised logits [batch, classes] and to |y|^2 [batch]; pooling stores y in `feature` instead.
   void forward(Range batch, Range tiles_a, Range tiles_b, double* logits, double* squares, float* feature) {
-    walk(batch, tiles_a, tiles_b, [&](const Window& window, const Window& next, Range slab, const float* b, float*) {
-      for (Index first = slab.begin; first < slab.end; first += plan_.chunk) {
-        const Index count = min(plan_.chunk, slab.end - first);
-        for (Index i = 0; i < count; ++i) {
-          const Index at = (first + i - slab.begin) * plan_.operand;
-          products_.ahead.reset();
-          expect_operands(a_ + at + plan_.operand, b + at + plan_.operand);
-          expect_weights(args_.weight, next, slab, first + i);
-          products_.outer(a_ + at, b + at, m_);
-          squares[first + i] += signed_root(m_, samples_[first + i].eps, y_ + i * kTileStride);
-        }
-        if (feature) {
-          window.put(y_, false, feature);
-        } else {
-          add_row_products(count, args_.classes, kTileSize, y_, weight_, kTileStride, logits + first * args_.classes);
-        }
+    walk(batch, tiles_a, tiles_b, false, [&](const Window& window, const Window&, Range slab, const float* b, float*) {
+      for (Index i = 0; i < slab.size(); ++i) {
+        const Index at = i * plan_.operand;
+        products_.ahead.reset();
+        expect_operands(a_ + at + plan_.operand, b + at + plan_.operand);
+        classes_.expect(args_.weight, window, slab.size(), i);
+        products_.outer(a_ + at, b + at, m_);
+        squares[slab.begin + i] += signed_root(m_, samples_[slab.begin + i].eps, y_ + i * kTileStride);
       }
+      if (!feature) return classes_.add_logits(window, slab.size(), y_, logits + slab.begin * args_.classes);
+      for (Index i = 0; i < window.rows; ++i) window.put_row(y_ + i * kTile, i, false, feature);
     });
   }
 
-  // `scaled_grad` is the logits' gradient over |y|. `weight_grad` receives this range of samples' part.
-  void backward(Range batch, Range tiles_a, Range tiles_b, const float* scaled_grad, float* weight_grad) {
-    const Index classes = args_.classes;
-    walk(batch, tiles_a, tiles_b,
+  // `scaled_grad` is the logits' gradient over |y|. `weight_grad` receives this range of samples' part. The inputs'
+  // gradients are overwritten, unless `accumulate`.
+  void backward(Range batch, Range tiles_a, Range tiles_b, bool accumulate, const float* scaled_grad,
+                float* weight_grad) {
+    walk(batch, tiles_a, tiles_b, accumulate,
          [&](const Window& window, const Window& next, Range slab, const float* b, float* b_grad) {
-           for (Index first = slab.begin; first < slab.end; first += plan_.chunk) {
-             const Index count = min(plan_.chunk, slab.end - first);
-             const float* g = scaled_grad + first * classes;
-             if (!args_.weight) {
-               with_type(args_.dtype, [&](auto type) {
-                 const auto* grad = static_cast<const decltype(type)*>(args_.grad) + first * plan_.features;
-                 window.get(grad, args_.inverse_norm[first], y_);
-               });
-             } else if (input_grads()) {
-               gemm<float>(count, kTileSize, classes, {g, classes, 1}, weight_, kTileStride, y_, kTileStride);
-             }
-             for (Index i = 0; i < count; ++i) {
-               const Index at = (first + i - slab.begin) * plan_.operand;
-               products_.ahead.reset();
-               if (input_grads()) expect_operands(b_grad + at, a_grad_ + at);
-               expect_operands(a_ + at + plan_.operand, b + at + plan_.operand);
-               expect_weights(input_grads() ? args_.weight : nullptr, next, slab, first + i);
-               expect_weights(weight_grad, window, slab, first + i);
-               sample_backward(samples_[first + i], a_ + at, b + at, y_ + i * kTileStride, a_grad_ + at, b_grad + at);
-             }
-             if (weight_grad) {
-               gemm<float>(classes, kTileSize, count, {g, 1, classes}, y_, kTileStride, weight_grad_, kTileStride,
-                           first > slab.begin);
-             }
+           const float* g = scaled_grad + slab.begin * args_.classes;
+           if (!args_.weight) {
+             with_type(args_.dtype, [&](auto type) {
+               const auto* grad = static_cast<const decltype(type)*>(args_.grad) + slab.begin * plan_.features;
+               for (Index i = 0; i < kTile; ++i)
+                 window.get_row(grad, i, args_.inverse_norm[slab.begin], y_ + i * kTile);
+             });
+           } else if (input_grads()) {
+             classes_.feature_grad(window, slab.size(), g, y_);
            }
-           for (Index k = 0; weight_grad && k < classes; ++k) {
-             window.put(weight_grad_ + k * kTileStride, slab.begin > batch.begin, weight_grad + k * plan_.features);
+           for (Index i = 0; i < slab.size(); ++i) {
+             const Index at = i * plan_.operand;
+             products_.ahead.reset();
+             products_.ahead.add(y_ + i * kTileStride, kTile, kTile);
+             if (input_grads()) expect_operands(b_grad + at, a_grad_ + at);
+             expect_operands(a_ + at + plan_.operand, b + at + plan_.operand);
+             classes_.expect(input_grads() ? args_.weight : nullptr, next, slab.size(), i);
+             classes_.expect(weight_grad, window, slab.size(), i);
+             sample_backward(samples_[slab.begin + i], a_ + at, b + at, y_ + i * kTileStride, a_grad_ + at,
+                             b_grad + at);
            }
+           if (weight_grad) classes_.weight_grad(window, slab.size(), g, y_, slab.begin > batch.begin, weight_grad);
          });
   }
 
@@ -146,15 +107,6 @@ class Worker {
   void expect_operands(const float* first, const float* second) {
     products_.ahead.add(first, min<Index>(args_.positions, 128), kTile);
     products_.ahead.add(second, min<Index>(args_.positions, 128), kTile);
-  }
-
-  // Each sample of the slab fetches its share of the window, in every class.
-  void expect_weights(const float* weights, const Window& window, Range slab, Index sample) {
-    const Range rows = share(args_.classes * kTile, slab.size(), sample - slab.begin);
-    for (Index row = rows.begin; weights && row < rows.end; row = round_up(row + 1, kTile)) {
-      const float* first = weights + row / kTile * plan_.features + window.offset + row % kTile * window.stride;
-      products_.ahead.add(first, min(rows.end, round_up(row + 1, kTile)) - row, window.stride);
-    }
   }
 
   void sample_backward(const Sample& sample, const float* a, const float* b, float* y, float* a_grad, float* b_grad) {
@@ -177,19 +129,17 @@ class Worker {
     if (gradient) clear(gradient, slab.size() * plan_.operand);
   }
 
-  void flush(const float* packed, Index channels, float Sample::* scale, Range slab, Index tile,
+  void flush(const float* packed, Index channels, float Sample::* scale, Range slab, Index tile, bool accumulate,
              float* gradient) const {
     for (Index i = slab.begin; gradient && i < slab.end; ++i) {
-      add_channels(packed + (i - slab.begin) * plan_.operand, args_.positions, channels, i, tile, samples_[i].*scale,
-                   gradient);
+      unpack_channels(packed + (i - slab.begin) * plan_.operand, args_.positions, channels, i, tile, samples_[i].*scale,
+                      accumulate, gradient);
     }
   }
 
-  // Calls visit(window, the next one, slab, packed b, b's packed gradient) for each tile, with a and the weights packed
-  // too.
+  // Calls visit(window, the next one, slab, packed b, b's packed gradient) for each tile, with a packed too.
   template <class Visit>
-  void walk(Range batch, Range tiles_a, Range tiles_b, Visit visit) {
-    const bool needs_weight = !args_.grad || input_grads();
+  void walk(Range batch, Range tiles_a, Range tiles_b, bool accumulate, Visit visit) {
     for (Index first = batch.begin; first < batch.end; first += plan_.slab) {
       const Range slab{first, min(first + plan_.slab, batch.end)};
       for (Index start = tiles_b.begin; start < tiles_b.end; start += plan_.panel) {
@@ -204,16 +154,14 @@ class Worker {
           pack(args_.a, args_.channels_a, &Sample::scale_a, slab, i, a_, a_grad_);
           for (Index j = start; j < end; ++j) {
             const Window window(args_, i, j);
-            for (Index k = 0; needs_weight && k < args_.classes; ++k) {
-              window.get(args_.weight + k * plan_.features, 1, weight_ + k * kTileStride);
-            }
             visit(window, j + 1 < end ? Window(args_, i, j + 1) : Window(args_, i + 1, start), slab, slot(b_, j),
                   slot(b_grad_, j));
           }
-          flush(a_grad_, args_.channels_a, &Sample::scale_a, slab, i, args_.a_grad);
+          flush(a_grad_, args_.channels_a, &Sample::scale_a, slab, i, accumulate || start > tiles_b.begin,
+                args_.a_grad);
         }
         for (Index j = start; j < end; ++j) {
-          flush(slot(b_grad_, j), args_.channels_b, &Sample::scale_b, slab, j, args_.b_grad);
+          flush(slot(b_grad_, j), args_.channels_b, &Sample::scale_b, slab, j, accumulate, args_.b_grad);
         }
       }
     }
@@ -223,8 +171,9 @@ class Worker {
   const Plan& plan_;
   const Sample* samples_;
   TileProducts products_;
-  float *y_, *m_, *weight_, *a_, *b_;
-  float *weight_grad_ = nullptr, *a_grad_ = nullptr, *b_grad_ = nullptr;
+  ClassProducts classes_;
+  float *y_, *m_, *a_, *b_;
+  float *a_grad_ = nullptr, *b_grad_ = nullptr;
 };
 
 // A zero feature stays zero and passes no gradient.
@@ -309,7 +258,7 @@ class Call {
       parallel(runtime_, stripes * parts, [&](Index task) {
         const Index stripe = task % stripes, part = task / stripes;
         worker(task).backward(share(args_.batch, parts, part), share(plan_.tiles_a, stripes, stripe),
-                              share(plan_.tiles_b, stripes, (stripe + phase) % stripes), scaled_grad,
+                              share(plan_.tiles_b, stripes, (stripe + phase) % stripes), phase > 0, scaled_grad,
                               part > 0 && weights > 0 ? copies[part - 1] : args_.weight_grad);
       });
     }

@@ -45,19 +45,25 @@ inline Sample describe(const BilinearArgs& args, Index index) {
   return sample;
 }
 
+// The positions that go through square transposes. One or two left over, as of 7 x 7, are cheaper one by one.
+inline Index transposed_positions(Index positions) {
+  return positions % kLanes <= kLanes / 8 ? positions / kLanes * kLanes : positions;
+}
+
 // packed[positions, kTile] = scale * (one tile of channels)^T, padded with zeros.
 inline void pack_channels(const BilinearArgs& args, const void* data, Index channels, Index sample, Index tile,
                           float scale, float* packed) {
-  const Index positions = args.positions;
+  const Index positions = args.positions, blocked = transposed_positions(positions);
   with_type(args.dtype, [&](auto type) {
     for (Index c = 0; c < kTile; c += kLanes) {
       const Index first = tile * kTile + c, rows = channels - first;
       const auto* from = static_cast<const decltype(type)*>(data) + (sample * channels + first) * positions;
-      for (Index p = 0; p < positions; p += kLanes) {
+      const auto* later = from + (c < kTile / 2 ? kTile / 2 : channels - kTile / 2) * positions;
+      for (Index p = 0; p < blocked; p += kLanes) {
         Floats block[kLanes];
         if (rows >= kLanes && positions - p >= kLanes) {
           unroll<kLanes>([&](auto i) FREQDG_LAMBDA {
-            __builtin_prefetch(from + (2 * kLanes + i) * positions + p);
+            __builtin_prefetch(later + (p + i) * kLanes);
             block[i] = read(from + i * positions + p) * scale;
           });
         } else {
@@ -69,22 +75,37 @@ inline void pack_channels(const BilinearArgs& args, const void* data, Index chan
           if (p + i < positions) store(packed + (p + i) * kTile + c, block[i]);
         });
       }
+      for (Index p = blocked; p < positions; ++p) {
+        for (int i = 0; i < kLanes; ++i)
+          packed[p * kTile + c + i] = read(from + i * positions + p, i < rows)[0] * scale;
+      }
     }
   });
 }
 
-// The reverse, added to a float32 gradient.
-inline void add_channels(const float* packed, Index positions, Index channels, Index sample, Index tile, float scale,
-                         float* gradient) {
-  for (Index c = 0; c < kTile; c += kLanes) {
+// The reverse, into a float32 gradient.
+inline void unpack_channels(const float* packed, Index positions, Index channels, Index sample, Index tile, float scale,
+                            bool accumulate, float* gradient) {
+  const Index blocked = transposed_positions(positions);
+  for (Index c = 0; c < kTile && tile * kTile + c < channels; c += kLanes) {
     const Index first = tile * kTile + c, rows = min<Index>(channels - first, kLanes);
-    for (Index p = 0; rows > 0 && p < positions; p += kLanes) {
+    float* to = gradient + (sample * channels + first) * positions;
+    const float* later = to + (c < kTile / 2 ? kTile / 2 : channels - kTile / 2) * positions;
+    for (Index p = 0; p < blocked; p += kLanes) {
       Floats block[kLanes];
-      unroll<kLanes>([&](auto i) FREQDG_LAMBDA { block[i] = load(packed + min(p + i, positions - 1) * kTile + c); });
+      unroll<kLanes>([&](auto i) FREQDG_LAMBDA {
+        __builtin_prefetch(later + (p + i) * kLanes);
+        block[i] = load(packed + min(p + i, positions - 1) * kTile + c) * scale;
+      });
       transpose(block);
+      unroll<kLanes>([&](auto i) FREQDG_LAMBDA {
+        float* row = to + i * positions + p;
+        if (i < rows) write(row, accumulate ? read(row, positions - p) + block[i] : block[i], positions - p);
+      });
+    }
+    for (Index p = blocked; p < positions; ++p) {
       for (Index i = 0; i < rows; ++i) {
-        float* to = gradient + (sample * channels + first + i) * positions + p;
-        write(to, read(to, positions - p) + block[i] * scale, positions - p);
+        to[i * positions + p] = (accumulate ? to[i * positions + p] : 0) + packed[p * kTile + c + i] * scale;
       }
     }
   }
@@ -137,7 +158,7 @@ inline void signed_root_backward(const Sample& sample, float* m, float* dy) {
   const float eps = sample.eps, along = sample.along;
   for (Index i = 0; i < kTileSize; i += kLanes) {
     const Floats x = load(m + i), r = rsqrt(abs(x) + eps), y = x * r;
-    store(m + i, (load(dy + i) - y * along) * (r - (0.5f * r) * (abs(y) * r)));
+    store(m + i, (load(dy + i) - y * along) * r * (0.5f + (0.5f * eps) * (r * r)));
     store(dy + i, y);
   }
 }

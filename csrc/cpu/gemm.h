@@ -16,8 +16,8 @@ struct Strided {
   Index row_stride, column_stride;
 };
 
-// Memory that will be needed soon, in pieces of 256 bytes. A product fetches one at every other step, so the wait
-// hides behind its arithmetic; fetched all at once, they would stall it.
+// Memory that will be needed soon, in pieces of four cache lines. A product fetches one line at each step, so the wait
+// hides behind its arithmetic; fetched in bursts, they would stall it.
 class Lookahead {
  public:
   void reset() { next_ = end_ = 0; }
@@ -26,13 +26,22 @@ class Lookahead {
     for (Index i = 0; i < count; ++i) pieces_[end_ + i] = first + i * stride;
     end_ += count;
   }
-  // The pieces for a product of this depth.
-  Range take(Index depth) {
-    const Index first = next_;
-    return {first, next_ = min(first + depth / 2, end_)};
-  }
-  FREQDG_INLINE void fetch(Index piece) const {
-    unroll<4>([&](auto line) FREQDG_LAMBDA { __builtin_prefetch(pieces_[piece] + 16 * line, 0, 2); });
+  // Calls step() `steps` times, fetching as it goes. `ahead` may be null.
+  template <class F>
+  FREQDG_INLINE static void interleave(Lookahead* ahead, Index steps, F step) {
+    if (ahead) {
+      const Index first = ahead->next_, end = ahead->next_ = min(first + steps / 4, ahead->end_);
+      for (Index piece = first; piece < end; ++piece) {
+        const float* line = ahead->pieces_[piece];
+#pragma GCC unroll 1
+        for (const float* last = line + 64; line != last; line += 16) {
+          __builtin_prefetch(line, 0, 2);
+          step();
+        }
+      }
+      steps -= 4 * (end - first);
+    }
+    for (; steps > 0; --steps) step();
   }
 
  private:
@@ -67,16 +76,15 @@ FREQDG_INLINE void multiply_add(V& total, V a, V b) {
 template <int Rows, int Vectors, bool Paired, class T>
 void gemm_tile(Index depth, Strided<T> a, const T* b, Index ldb, T* c, Index ldc, bool accumulate, Lookahead* ahead) {
   Vector<T> total[Rows][Vectors] = {};
-  Range pieces = ahead ? ahead->take(depth) : Range{};
-  for (Index k = 0; k < depth; ++k, a.data += a.column_stride, b += ldb) {
-    if (pieces.begin < pieces.end && k % 2 == 0) ahead->fetch(pieces.begin++);
+  Lookahead::interleave(ahead, depth, [&]() FREQDG_LAMBDA {
     Vector<T> row[Vectors];
     unroll<Vectors>([&](auto v) FREQDG_LAMBDA { row[v] = load(b + v * kLanesOf<T>); });
     unroll<Rows>([&](auto r) FREQDG_LAMBDA {
       const Vector<T> factor = splat(a.data[r * a.row_stride]);
       unroll<Vectors>([&](auto v) FREQDG_LAMBDA { multiply_add<Paired>(total[r][v], factor, row[v]); });
     });
-  }
+    a.data += a.column_stride, b += ldb;
+  });
   unroll<Rows>([&](auto r) FREQDG_LAMBDA {
     unroll<Vectors>([&](auto v) FREQDG_LAMBDA {
       T* to = c + r * ldc + v * kLanesOf<T>;
@@ -103,40 +111,6 @@ void gemm(Index rows, Index columns, Index depth, Strided<T> a, const T* b, Inde
         row += height + (tile < taller);
       }
     });
-  }
-}
-
-template <int Rows, int Columns>
-void row_products_tile(Index depth, const float* a, const float* b, Index stride, double* c, Index ldc) {
-  Floats total[Rows][Columns] = {};
-  for (Index k = 0; k < depth; k += kLanes) {
-    Floats other[Columns];
-    unroll<Columns>([&](auto j) FREQDG_LAMBDA { other[j] = load(b + j * stride + k); });
-    unroll<Rows>([&](auto i) FREQDG_LAMBDA {
-      const Floats row = load(a + i * stride + k);
-      unroll<Columns>([&](auto j) FREQDG_LAMBDA { total[i][j] += row * other[j]; });
-    });
-  }
-  unroll<Rows>([&](auto i) FREQDG_LAMBDA {
-    unroll<Columns>([&](auto j) FREQDG_LAMBDA { c[i * ldc + j] += sum(total[i][j]); });
-  });
-}
-
-// c[rows, columns] += a[rows, depth] b[columns, depth]^T, for a long depth in whole vectors.
-inline void add_row_products(Index rows, Index columns, Index depth, const float* a, const float* b, Index stride,
-                             double* c) {
-  const Index row_tiles = ceil_div(rows, kGemmRows), column_tiles = ceil_div(columns, kGemmVectors);
-  for (Index column_tile = 0; column_tile < column_tiles; ++column_tile) {
-    const Range j = share(columns, column_tiles, column_tile);
-    for (Index row_tile = 0; row_tile < row_tiles; ++row_tile) {
-      const Range i = share(rows, row_tiles, row_tile);
-      with_constant<kGemmVectors>(j.size(), [&](auto width) FREQDG_LAMBDA {
-        with_constant<kGemmRows>(i.size(), [&](auto height) FREQDG_LAMBDA {
-          row_products_tile<height, width>(depth, a + i.begin * stride, b + j.begin * stride, stride,
-                                           c + i.begin * columns + j.begin, columns);
-        });
-      });
-    }
   }
 }
 

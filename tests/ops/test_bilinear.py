@@ -39,6 +39,15 @@ def test_bfloat16_with_an_odd_count_of_positions_over_several_blocks(target):
     check(target.device, *features(2, 70, 9, (199,), torch.bfloat16), 3)
 
 
+@pytest.mark.parametrize(("batch", "ca", "cb", "classes"), [(53, 70, 80, 17), (50, 65, 67, 2), (2, 130, 600, 7)])
+def test_sums_continue_across_slabs_panels_and_threads(target, threads, batch, ca, cb, classes):
+    if target.interpreted:
+        pytest.skip("these are the CPU kernel's divisions")
+    for count in (1, 3):
+        threads(count)
+        check(target.device, *features(batch, ca, cb, (17,)), classes)
+
+
 def test_hundreds_of_classes(target):
     check(target.device, *features(3, 9, 20, (4,)), 345)
 

@@ -29,8 +29,8 @@ def forward(a: Tensor, b: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
 
 def backward(grad: Tensor, a: Tensor, b: Tensor, *rest: Any) -> tuple[Tensor | None, ...]:
     weight, out, inverse_norm, eps, needs = with_weight(rest, 5)
-    a_grad = torch.zeros_like(a, dtype=torch.float32) if needs[0] else None
-    b_grad = torch.zeros_like(b, dtype=torch.float32) if needs[1] else None
+    a_grad = torch.empty_like(a, dtype=torch.float32) if needs[0] else None
+    b_grad = torch.empty_like(b, dtype=torch.float32) if needs[1] else None
     weight_grad = torch.empty_like(weight) if weight is not None and needs[2] else None
     _call(a, b, weight, eps, grad, out, inverse_norm, a_grad, b_grad, weight_grad)
     input_grads = [None if g is None else g.to(a.dtype) for g in (a_grad, b_grad)]
