@@ -22,9 +22,10 @@ from bench import RESULTS, ROOT
 from bench.cases import op_cases, scaling_cases
 from bench.measure import machine_limits
 from bench.ops import measure_case
+from bench.transforms import TRANSFORMS, measure_transform
 from freqdg.ops.native import engine
 
-STAGES = ("ops", "scaling", "steps", "docs")
+STAGES = ("ops", "transforms", "scaling", "steps", "docs")
 # Every contender keeps its pages. Page faults would make the ones that allocate most look several times slower.
 # One arena, because only the first can give its pages back before memory is gauged.
 _ALLOCATOR = {"MALLOC_ARENA_MAX": "1", "MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 40)}
@@ -47,6 +48,9 @@ def _jobs(stage: str, device: torch.device) -> Iterator[tuple[str, Callable[[], 
     if stage == "ops":
         for case in op_cases(device):
             yield f"{case.label} {case.dtype}", partial(measure_case, case, device, True)
+    elif stage == "transforms":
+        for name in TRANSFORMS:
+            yield name, partial(measure_transform, name, device)
     elif stage == "scaling":
         for series, cases in scaling_cases().items():
             for case in cases:

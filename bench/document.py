@@ -72,6 +72,16 @@ def _target_table(record: Row) -> str:
     return _table("case | timed | against | must reach | aim | state", rows)
 
 
+def _transform_table(record: Row) -> str:
+    rows = []
+    for row in record["transforms"].values():
+        (low, ours, high), (peer, theirs), peaks = row["ms"][OURS], _fastest_peer(row["ms"]), row["peak_mib"]
+        times = f"{_number(ours)} ({_number(low)}–{_number(high)})", f"{peer}, {_number(theirs)}"
+        ratios = f"**{theirs / ours:.1f}×**", f"{row['ms']['eager'][1] / ours:.1f}×"
+        rows.append([f"`{row['case']}`", *times, *ratios, f"{peaks[OURS]:.0f}", f"{peaks['eager']:.0f}"])
+    return _table("case | freqdg, ms | fastest peer, ms | ratio | to eager | peak MiB | eager's", rows)
+
+
 def _memory_table(record: Row) -> str:
     rows = []
     for row in record["ops"].values():
@@ -119,21 +129,19 @@ def _scaling(record: Row, stem: str) -> str:
 
 
 def _steps_table(record: Row) -> str:
-    names = [OURS, "reference", "plain backbone with teacher", "plain backbone"]
     rows = [
         [
-            row["case"],
-            row["batch"],
-            row["dtype"],
-            *(f"{1e3 * row['batch'] / row['ms'][n][1]:.1f}" if n in row["ms"] else "-" for n in names),
+            *((row["case"], row["batch"], row["dtype"]) if name == OURS else ("",) * 3),
+            *(name, f"{1e3 * row['batch'] / times[1]:.1f}", f"{times[1] / row['ms'][OURS][1]:.2f}×"),
         ]
         for row in record["steps"].values()
+        for name, times in row["ms"].items()
     ]
-    return _table(" | ".join(["step", "batch", "autocast", *names]), rows)
+    return _table("step | batch | autocast | model | images a second | time over freqdg's", rows)
 
 
 def _hardware_section(record: Row, stem: str) -> list[str]:
-    limits, stages = record["limits"], [record.get(stage, {}) for stage in ("ops", "scaling", "steps")]
+    limits, stages = record["limits"], [record.get(stage, {}) for stage in ("ops", "scaling", "steps", "transforms")]
     commits = ", ".join(sorted({row["commit"] for stage in stages for row in stage.values()}))
     parts = [
         f"## {record['hardware']}\n",
@@ -150,10 +158,12 @@ def _hardware_section(record: Row, stem: str) -> list[str]:
         parts += ["### Peak memory above the inputs, forward + backward, MiB\n", _memory_table(record)]
         if "threads" in record["hardware"]:
             parts += ["### Targets\n", _target_table(record)]
+    if stages[3]:
+        parts += ["### Transforms, float32\n", _transform_table(record)]
     if stages[1]:
         parts += ["### Scaling, forward + backward, float32\n", _scaling(record, stem)]
     if stages[2]:
-        parts += ["### Training steps, images a second\n", _steps_table(record)]
+        parts += ["### Training steps\n", _steps_table(record)]
     return parts
 
 

@@ -19,7 +19,10 @@ from bench import ROOT
 _STAGE_SECONDS = 480
 _SITE = ROOT / "build" / "gpu-check"
 _PYTHON = [sys.executable, "-P"]  # the installed package, not the checkout's folder of the same name
-_SMALL = ["tests/ops/test_tensors.py", "-k", "non_finite and nan and not reference"]
+_SMALL = [
+    *("tests/ops/test_tensors.py", "tests/ops/test_augment.py"),
+    *("-k", "(non_finite and nan or nan_stays_in_its_plane) and not reference"),
+]
 
 
 def _stages(out: Path, rehearse: bool) -> dict[str, list[str]]:
@@ -55,6 +58,7 @@ def _stages(out: Path, rehearse: bool) -> dict[str, list[str]]:
         "racecheck": sanitizer("racecheck"),
         "bench-float32": [*bench, "--stages", "ops", *only("float32|complex64")],
         "bench-bfloat16": [*bench, "--stages", "ops", *only("bfloat16")],
+        "bench-transforms": [*bench, "--stages", "transforms"],
         "bench-scaling": [*bench, "--stages", "scaling"],
         "large": [*pytest, *(on_gpu if rehearse else ["-m", "gpu and large"]), "tests/ops/test_tensors.py"],
         # These two need the package's other requirements, timm among them.

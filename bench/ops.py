@@ -14,7 +14,7 @@ from freqdg.ops import dispatch
 from freqdg.ops.verify import Case, expected_results, relative_error
 
 # A peer may be far less accurate than freqdg promises and still be timed, but it must compute the same thing.
-_PEER_TOLERANCE = 0.1
+PEER_TOLERANCE = 0.1
 
 
 def _forward(function: Callable[..., Tensor], sets: list[list[Tensor]]) -> None:
@@ -53,7 +53,7 @@ def _checked(
             excluded[entrant.name] = str(error).splitlines()[0]
             continue
         first, *rest = (relative_error(*pair) for pair in zip(results, expected, strict=True))
-        limits = case.tolerances(grad.device) if entrant.name == OURS else (_PEER_TOLERANCE,) * 2
+        limits = case.tolerances(grad.device) if entrant.name == OURS else (PEER_TOLERANCE,) * 2
         if first <= limits[0] and max(rest) <= limits[1]:
             errors[entrant.name] = [float(f"{e:.2g}") for e in (first, max(rest))]
         elif entrant.name == OURS:

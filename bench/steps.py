@@ -1,20 +1,26 @@
 """Whole training steps: augmentation, forward, backward, optimiser and teacher, on images already decoded."""
 
+from collections.abc import Callable
 from functools import partial
+from types import MethodType
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 import freqdg
 from bench.measure import Call, in_turn
-from bench.peers import OURS
+from bench.peers import OURS, svd_projection
 from freqdg.models import build_model
+from freqdg.models.ffdi import PooledClassifier
+from freqdg.nn import AdaptiveFourierFilter
 from freqdg.training.config import load_config
 from freqdg.training.hardware import World, fastest_precision
 from freqdg.training.methods import build_method
 from freqdg.training.preflight import check_kernels
 from freqdg.training.stepper import Stepper
+
+_CLASSES = 7
 
 
 def step_cases(device: torch.device) -> dict[str, tuple[str, int, dict[str, Any]]]:
@@ -27,6 +33,31 @@ def step_cases(device: torch.device) -> dict[str, tuple[str, int, dict[str, Any]
     }
 
 
+def _literal_filter(layer: Any, x: Tensor) -> Tensor:
+    spectrum = torch.fft.rfft2(x.float(), norm="ortho")
+    down, up = (weight.to(spectrum.dtype) for weight in (layer.enhancement.down, layer.enhancement.up))
+    enhanced = svd_projection(spectrum @ down, layer.enhancement.rank) @ up
+    return torch.fft.irfft2(spectrum * torch.view_as_complex(layer.weight) + enhanced, x.shape[-2:], norm="ortho").to(
+        x.dtype
+    )
+
+
+def with_literal_filters(model: nn.Module) -> None:
+    """FAMLP's layer as the paper writes it, on torch.fft and torch.linalg.svd."""
+    for layer in model.modules():
+        if isinstance(layer, AdaptiveFourierFilter):
+            layer.forward = MethodType(_literal_filter, layer)  # type: ignore[method-assign]
+
+
+class _AveragePooledHead(PooledClassifier):
+    def forward(self, *features: Tensor) -> Tensor:
+        return super().forward(torch.cat(features, 1))
+
+
+def with_average_pooled_head(model: Any) -> None:
+    model.classifier = _AveragePooledHead(2 * model.channels, _CLASSES)
+
+
 def _step(stepper: Stepper, images: Tensor, labels: Tensor) -> None:
     with freqdg.backend(stepper.config.backend):
         stepper.step(1, images, labels)
@@ -35,20 +66,26 @@ def _step(stepper: Stepper, images: Tensor, labels: Tensor) -> None:
 def measure_step(label: str, device: torch.device) -> dict[str, Any]:
     recipe, batch, settings = step_cases(device)[label]
     precision = fastest_precision(device)
-    variants: dict[str, dict[str, Any]] = {
-        OURS: {},
-        "reference": {"backend": "reference"},
-        "plain backbone": {"method": "erm"},
+    variants: dict[str, tuple[dict[str, Any], Callable[[Any], None] | None]] = {
+        OURS: ({}, None),
+        "reference": ({"backend": "reference"}, None),
     }
     if recipe.startswith("famlp"):
-        variants["plain backbone with teacher"] = {"lff": False, "lre": False}
+        variants["torch.fft and torch.linalg.svd"] = {"backend": "reference"}, with_literal_filters
+        variants["plain backbone with teacher"] = {"lff": False, "lre": False}, None
+    else:
+        variants["average-pooled head"] = {}, with_average_pooled_head
+    variants["plain backbone"] = {"method": "erm"}, None
     calls: dict[str, Call] = {}
-    for name, variant in variants.items():
+    for name, (variant, change) in variants.items():
         config = load_config(recipe, {"precision": precision, **settings, **variant})
-        method = build_method(build_model(config.model_spec(7), pretrained=False), config, 7)
+        model = build_model(config.model_spec(_CLASSES), pretrained=False)
+        if change:
+            change(model)
+        method = build_method(model, config, _CLASSES)
         stepper = Stepper(method, config, 1000, World(device))
         images = torch.rand(batch, 3, config.image_size, config.image_size, device=device)
-        labels = torch.randint(7, (batch,), device=device)
+        labels = torch.randint(_CLASSES, (batch,), device=device)
         if name == OURS:
             check_kernels(method, images, labels, precision)
         calls[name] = partial(_step, stepper, images, labels)

@@ -6,9 +6,10 @@ from functools import partial
 import pytest
 import torch
 
-from bench import cases, document, ops
+from bench import cases, document, ops, steps, transforms
 from bench.measure import peak_mib, tensor_peak_mib
 from bench.peers import ArrayEigh, gram_projection
+from freqdg.nn import AdaptiveFourierFilter
 from freqdg.ops.native import spectral_filter
 from tests import oracles
 
@@ -25,6 +26,23 @@ def test_every_peer_computes_the_same_thing(case):
     assert row["backend"] == "native" and not row["excluded"]
     assert row["errors"].keys() == row["both"]["ms"].keys() and len(row["errors"]) >= 3
     assert max(map(max, row["errors"].values())) < 1e-3
+
+
+@linux
+@pytest.mark.parametrize("name", transforms.TRANSFORMS)
+def test_a_transforms_peer_makes_the_same_draws(name):
+    row = transforms.measure_transform(name, CPU, (3, 1, 64, 64), thorough=False)
+    assert row["backend"] == "native" and row["errors"]["eager"] < (0.1 if name == "FrequencyNoise" else 1e-5)
+
+
+def test_the_literal_famlp_peer_is_the_same_layer(ran):
+    layer, x = AdaptiveFourierFilter(12, 10, width=4, rank=2), torch.randn(2, 12, 10)
+    with torch.no_grad():
+        for weight in layer.parameters():
+            weight.normal_()
+        expected, calls = layer(x), len(ran)
+        steps.with_literal_filters(layer)
+        assert oracles.error(layer(x), expected) < 1e-4 and len(ran) == calls
 
 
 def test_the_array_eigensolver_peer_has_the_right_gradient():
