@@ -103,3 +103,16 @@ def test_a_wrong_shape_never_reaches_a_kernel(op, name):
     images, second, *rest = arguments(op, (2, 2, 6, 5))
     with pytest.raises(ValueError, match=f"{name} is"):
         run(op, [images, second[:1], *rest])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("op", OPS)
+def test_a_captured_graph_replays_on_new_images(op):
+    given = [x.cuda() if isinstance(x, torch.Tensor) else x for x in arguments(op, (2, 3, 32, 32))]
+    images, expected, graph = given[0].clone(), getattr(augment, op)(*given), torch.cuda.CUDAGraph()
+    given[0].zero_()
+    with torch.cuda.graph(graph):
+        out = getattr(augment, op)(*given)
+    given[0].copy_(images)
+    graph.replay()
+    assert torch.equal(out, expected)

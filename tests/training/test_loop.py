@@ -18,9 +18,9 @@ from tests.runs import arguments, assert_identical, losses, metrics, result
 
 OPS = {
     "erm": [],
-    "fact": [],
-    "ffdi": ["bilinear_classify", "spectral_filter"],
-    "famlp": ["low_rank_project", "spectral_filter"],
+    "fact": ["amplitude_mix"],
+    "ffdi": ["bilinear_classify", "frequency_noise", "spectral_filter"],
+    "famlp": ["amplitude_mix", "low_rank_project", "spectral_filter"],
 }
 
 # Dies without warning just before the n-th file is moved into place, with that file half written.
