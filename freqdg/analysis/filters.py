@@ -98,10 +98,11 @@ def _panels(names: list[str], rows: list[str], title: str, size: tuple[float, fl
 
 
 def draw_spectra(spectra: Spectra) -> Figure:
-    labels = {"LFF": "LFF changes it by, %", "LRE": "LRE alone, % of it"}
+    labels = {"LFF": "LFF: change, %", "LRE": "LRE: size, %"}
     parts = [part for part in labels if part in next(iter(spectra.values()))]
     rows = ["amplitude, dB", *map(labels.__getitem__, parts)]
-    figure, panels = _panels(list(spectra), rows, "Amplitude before (dotted) and after each filter", (2.2, 1.55))
+    title = "Amplitude against cycles across the image, before (dotted) and after each filter; % is of the input"
+    figure, panels = _panels(list(spectra), rows, title, (2.2, 1.55))
     for name, (top, *below) in panels.items():
         for index, (domain, before) in enumerate(spectra[name]["before"].items()):
             with np.errstate(divide="ignore", invalid="ignore"):  # a dead ring is left undrawn
@@ -109,7 +110,6 @@ def draw_spectra(spectra: Spectra) -> Figure:
                 top.plot(20 * np.log10(spectra[name]["after"][domain]), color=f"C{index}", label=domain, linewidth=1)
                 for axes, part in zip(below, parts, strict=True):
                     axes.plot(100 * (spectra[name][part][domain] / before - (part == "LFF")), color=f"C{index}")
-    figure.axes[len(rows) - 1].set_xlabel("cycles across the image", fontsize=9)
     figure.legend(handles=figure.axes[0].lines[1::2], loc="outside lower center", ncols=6, frameon=False)
     return figure
 
@@ -117,8 +117,8 @@ def draw_spectra(spectra: Spectra) -> Figure:
 def draw_masks(masks: Mapping[str, Tensor]) -> Figure:
     """Each is `[tokens, channels // 2 + 1, 2]`, or a grid's with an axis of channels, which is averaged."""
     on_grid = next(iter(masks.values())).ndim == 4
-    axes_are = "height frequency; width frequency" if on_grid else "token frequency; channel frequency"
-    title = f"The learned masks. Down, from its centre, and across: {axes_are}"
+    rows, columns = ("height", "width") if on_grid else ("token", "channel")
+    title = f"The learned masks. Rows are {rows} frequencies, 0 in the middle; columns are {columns} frequencies"
     figure, panels = _panels(list(masks), ["gain − 1", "phase, radians"], title, (2.3, 1.4))
     for name, pair in panels.items():
         mask = torch.view_as_complex(masks[name].detach().float().cpu())

@@ -29,6 +29,7 @@ def test_a_stored_run_loads_reports_and_resumes(stored, data, tmp_path, capsys):
     assert f"{finished['target_accuracy']:.1f}" in capsys.readouterr().out
 
     (tmp_path / "result.json").unlink()
-    assert main(["train", *arguments(data, tmp_path, method=stored.stem.rpartition("-")[2], steps=3)]) == 0
+    method, upgrade = stored.stem.rpartition("-")[2], ("--set", "both_views=false")  # as the changelog says
+    assert main(["train", *arguments(data, tmp_path, *upgrade, method=method, steps=3)]) == 0
     assert "Resuming after step 3" in capsys.readouterr().out
     assert metrics(tmp_path) == rows and result(tmp_path)["selected_step"] == finished["selected_step"]
