@@ -100,7 +100,7 @@ def _edit_lines(
 
 
 def declines(images: Tensor, *_: Any) -> str | None:
-    return beyond_limits(*images.shape[2:], 1)
+    return beyond_limits(images.shape[2], images.shape[3], 1)
 
 
 def _run(images: Tensor, radius: int, others: Tensor | None, *numbers: Tensor | None) -> Tensor:
