@@ -60,7 +60,9 @@ def _bilinear(batch: int, channels: int, positions: int, classes: int = 0) -> Ca
 def _augmentations(batch: int, side: int) -> tuple[Call, Call]:
     images, field = (batch, 3, side, side), (batch, side, side // 2 + 1)
     return (
-        Call(f"amplitude mix {list(images)}", "augment", (images, images, (batch,)), function="amplitude_mix"),
+        Call(
+            f"amplitude mix {list(images)}", "augment", (images, images, (batch,), (batch,)), function="amplitude_mix"
+        ),
         Call(f"frequency noise {list(images)}", "augment", (images, field, field), (3,), function="frequency_noise"),
     )
 
@@ -157,7 +159,8 @@ def _inspect(kernel: Any) -> tuple[int, int, dict[str, int]]:
 
 def compile_call(call: Call, dtype: torch.dtype, arch: int) -> Iterator[Launch]:
     module, count = dispatch.implementation("triton", call.module), len(call.shapes)
-    dtypes = [torch.complex64 if call.complex else dtype, dtype if call.shapes[:1] == call.shapes[1:2] else None, None]
+    dtypes = [torch.complex64 if call.complex else dtype, dtype if call.shapes[:1] == call.shapes[1:2] else None]
+    dtypes += [torch.int64 if call.function == "amplitude_mix" else None, None]
     inputs = [torch.empty(shape, dtype=kind, device="meta") for shape, kind in zip(call.shapes, dtypes, strict=False)]
     with _compiling(arch) as forward:
         result = getattr(module, call.function)(*inputs, *call.option)

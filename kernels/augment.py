@@ -64,15 +64,16 @@ def _noise_at(
     return tl.load(factor + at, used, 1.0), tl.load(shift + at, used, 0.0) * tl.where(mirrored & ~low, -1.0, 1.0), low
 
 
-@triton.jit(do_not_specialize=["channels", "radius"])
+@triton.jit(do_not_specialize=["batch", "channels", "radius"])
 def _edit_lines(
-    planes: tl.tensor, others: tl.tensor, weight: tl.tensor, factor: tl.tensor, shift: tl.tensor,
-    channels: tl.tensor, radius: tl.tensor, H: tl.constexpr, N1: tl.constexpr, N2: tl.constexpr,
+    planes: tl.tensor, others: tl.tensor, partners: tl.tensor, weight: tl.tensor, factor: tl.tensor, shift: tl.tensor,
+    batch: tl.tensor, channels: tl.tensor, radius: tl.tensor, H: tl.constexpr, N1: tl.constexpr, N2: tl.constexpr,
     BLOCK_1: tl.constexpr, BLOCK_2: tl.constexpr, LINES: tl.constexpr, SCALE: tl.constexpr,
 ) -> None:  # fmt: skip
     """One program edits LINES lines of each channel of one image, in place, so its tables and noise serve them all.
-    Either `others` and `weight`, or `factor` and `shift`, are None."""
+    Either `others`, `partners` and `weight`, or `factor` and `shift`, are None."""
     W: tl.constexpr = N1 * N2
+    PLANE: tl.constexpr = (H // 2 + 1) * 2 * W
     BLOCKS: tl.constexpr = (H // 2 + LINES) // LINES
     image = (tl.program_id(0) // BLOCKS).to(tl.int64)
     h = (tl.program_id(0) % BLOCKS * LINES + tl.arange(0, LINES))[:, None, None]
@@ -82,8 +83,10 @@ def _edit_lines(
     if others is None:
         fields = image * (H * (W // 2 + 1))
         times, plus, low = _noise_at(factor + fields, shift + fields, h, w, in_spectrum, radius, H, W)
+    else:
+        others += ((tl.load(partners + image) % batch + batch) % batch - image) * channels * PLANE
     for plane in range(image * channels, image * channels + channels):
-        start = plane * ((H // 2 + 1) * 2 * W)
+        start = plane * PLANE
         at = planes + start + offsets
         spectrum = line_spectrum(at, inside, first_table, second_table, twiddle_re, twiddle_im, W, _PRECISION)
         amplitude, re, im = _polar(spectrum)
@@ -109,15 +112,15 @@ def _run(images: Tensor, radius: int, others: Tensor | None, *numbers: Tensor | 
         passes = Passes(images, height, width, 1, _PRECISION.value)
         planes = passes.down(images)
         _edit_lines[(batch * passes.line_blocks,)](
-            planes, None if others is None else passes.down(others), *numbers, channels, radius, height,
+            planes, None if others is None else passes.down(others), *numbers, batch, channels, radius, height,
             *passes.tile, passes.scale, num_warps=8, num_stages=1,
         )  # fmt: skip
         return passes.up(planes, clip=True)
 
 
-def amplitude_mix(images: Tensor, others: Tensor, weight: Tensor) -> Tensor:
-    return _run(images, 0, others, weight, None, None)
+def amplitude_mix(images: Tensor, others: Tensor, partners: Tensor, weight: Tensor) -> Tensor:
+    return _run(images, 0, others, partners, weight, None, None)
 
 
 def frequency_noise(images: Tensor, factor: Tensor, shift: Tensor, radius: int) -> Tensor:
-    return _run(images, radius, None, None, factor, shift)
+    return _run(images, radius, None, None, None, factor, shift)

@@ -33,8 +33,8 @@ def bilinear_classify(a, b, weight, bias=None, eps=1e-6):
     return torch.nn.functional.linear(bilinear_pool(a, b, eps), weight, bias)
 
 
-def amplitude_mix(images, others, weight):
-    own, other = torch.fft.fft2(images), torch.fft.fft2(others)
+def amplitude_mix(images, others, partners, weight):
+    own, other = torch.fft.fft2(images), torch.fft.fft2(others[partners % len(others)])
     return torch.fft.ifft2(torch.polar(own.abs().lerp(other.abs(), weight.view(-1, 1, 1, 1)), own.angle())).real.clamp(
         0, 1
     )

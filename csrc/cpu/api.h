@@ -46,6 +46,7 @@ struct AugmentArgs {
   Dtype dtype;
   Index batch, channels, height, width, radius;
   const void *images, *others;  // [batch, channels, height, width]
+  const Index* partners;        // [batch], into others, modulo the batch
   const float* weight;          // [batch]
   const float *factor, *shift;  // [batch, height, width / 2 + 1]
   void* out;

@@ -100,12 +100,16 @@ void run(const AugmentArgs& args, Runtime& runtime) {
     const Range mine = share(planes, tasks, task);
     const float unit = 1.0f / size;
     for (Index plane = mine.begin; plane < mine.end; ++plane) {
-      const auto transform = [&](const void* images, Complex* to) {
-        return 0.5f * unit / pass.forward(static_cast<const T*>(images) + plane * size, {0, 1}, to);
+      const auto transform = [&](const void* images, Index index, Complex* to) {
+        return 0.5f * unit / pass.forward(static_cast<const T*>(images) + index * size, {0, 1}, to);
       };
       const Index image = plane / args.channels;
-      const float other_gain = args.others ? transform(args.others, second) * args.weight[image] : 0;
-      const float gain = transform(args.images, own);
+      float other_gain = 0;
+      if (args.others) {
+        const Index partner = (args.partners[image] % args.batch + args.batch) % args.batch;
+        other_gain = transform(args.others, plane + (partner - image) * args.channels, second) * args.weight[image];
+      }
+      const float gain = transform(args.images, plane, own);
       for (Index line = 0; line < layout.lines; ++line) {
         Complex *values = own + line * args.width, *extra = second + line * args.width;
         fft(*args.width_plan, values, spares[task]);

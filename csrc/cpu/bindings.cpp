@@ -65,13 +65,13 @@ class Engine {
   }
 
   void augment(Index threads, int dtype, Index batch, Index channels, Index height, Index width, Index radius,
-               Raw images, Raw others, Raw weight, Raw factor, Raw shift, Raw out) const {
+               Raw images, Raw others, Raw partners, Raw weight, Raw factor, Raw shift, Raw out) const {
     require(batch > 0 && channels > 0 && height > 0 && width > 0 && radius >= 0);
     const auto height_plan = fft_plan(height), width_plan = fft_plan(width);
     Runtime runtime(parallel_for_, threads);
     kernels_.augment(
-        {Dtype{dtype}, batch, channels, height, width, radius, Address{images}, Address{others}, Address{weight},
-         Address{factor}, Address{shift}, Address{out}, height_plan.get(), width_plan.get()},
+        {Dtype{dtype}, batch, channels, height, width, radius, Address{images}, Address{others}, Address{partners},
+         Address{weight}, Address{factor}, Address{shift}, Address{out}, height_plan.get(), width_plan.get()},
         runtime);
   }
 

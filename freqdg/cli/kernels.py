@@ -21,7 +21,7 @@ CASES = (
     Case("low_rank_project", ((16, 196, 32),), option=8),
     Case("bilinear_pool", ((16, 256, 7, 7),) * 2),
     Case("bilinear_classify", ((16, 256, 7, 7), (16, 256, 7, 7), (7, 256 * 256))),
-    Case("amplitude_mix", ((8, 3, 224, 224), (8, 3, 224, 224), (8,))),
+    Case("amplitude_mix", ((8, 3, 224, 224), (8, 3, 224, 224), (8,), (8,))),
     Case("frequency_noise", ((8, 3, 224, 224), (8, 224, 113), (8, 224, 113)), option=25),
 )
 

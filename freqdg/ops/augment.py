@@ -1,5 +1,6 @@
 """The arithmetic of `freqdg.transforms`, which draws the random numbers. Results are clipped to [0, 1]."""
 
+import torch
 from torch import Tensor
 
 from freqdg.ops import dispatch
@@ -15,9 +16,10 @@ def _layouts(images: Tensor) -> Layouts:
     return [(images.shape, images.dtype)]
 
 
-def _describe_mix(images: Tensor, others: Tensor, weight: Tensor) -> Layouts:
+def _describe_mix(images: Tensor, others: Tensor, partners: Tensor, weight: Tensor) -> Layouts:
     layouts = _layouts(images)
     check_matches("others", others, images.shape, images.dtype, images.device)
+    check_matches("partners", partners, images.shape[:1], torch.int64, images.device)
     check_matches("weight", weight, images.shape[:1], working_dtype(images.dtype), images.device)
     return layouts
 
@@ -33,16 +35,16 @@ def _describe_noise(images: Tensor, factor: Tensor, shift: Tensor, radius: int) 
 
 
 _mix = register_without_backward(
-    Signature("amplitude_mix", "augment", ("images", "others", "weight"), ("out",), _describe_mix)
+    Signature("amplitude_mix", "augment", ("images", "others", "partners", "weight"), ("out",), _describe_mix)
 )
 _noise = register_without_backward(
     Signature("frequency_noise", "augment", ("images", "factor", "shift"), ("out",), _describe_noise, ("int radius",))
 )
 
 
-def amplitude_mix(images: Tensor, others: Tensor, weight: Tensor) -> Tensor:
-    """Moves each image's amplitudes `weight` of the way to those of `others`. A zero has phase 0."""
-    return _mix(images, others, weight, dispatch.requested())
+def amplitude_mix(images: Tensor, others: Tensor, partners: Tensor, weight: Tensor) -> Tensor:
+    """Moves each image's amplitudes `weight` of the way to those of `others[partners % batch]`. A zero has phase 0."""
+    return _mix(images, others, partners, weight, dispatch.requested())
 
 
 def frequency_noise(images: Tensor, factor: Tensor, shift: Tensor, radius: int) -> Tensor:

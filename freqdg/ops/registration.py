@@ -192,9 +192,7 @@ def _register_forward(signature: Signature, function: str) -> Any:
         return _as_result([out.contiguous() for out in _as_tuple(_run(signature, backend, function, arguments[:-1]))])
 
     schema = [*(f"Tensor {name}" for name in signature.inputs), *signature.option, "str backend"]
-    op = _define(signature.name, schema, len(signature.outputs), kernel, fake)
-    _register_vmap(op, signature.inputs.index(signature.shared) if signature.shared else None, lambda *_: False)
-    return op
+    return _define(signature.name, schema, len(signature.outputs), kernel, fake)
 
 
 def register_without_backward(signature: Signature) -> Callable[..., Any]:
@@ -245,4 +243,5 @@ def register(signature: Signature) -> Callable[..., Any]:
         tangent = _transposed(plain, saved[0].new_zeros(ctx.out_shape, dtype=ctx.out_dtype), tangents[:count])
         return _as_result([tangent, *[None] * (len(signature.outputs) - 1)])
 
+    _register_vmap(op, signature.inputs.index(signature.shared) if signature.shared else None, lambda *_: False)
     return _with_autograd(op, setup, vjp, jvp)

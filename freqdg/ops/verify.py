@@ -62,7 +62,9 @@ class Case:
         if self.augments:
             images, *rest = (torch.rand(shape, generator=generator) for shape in self.shapes)
             tensors = [away_from_the_cut(images), *rest]
-            return [x.to(device, self.dtype if x.ndim == 4 else torch.float32) for x in tensors]
+            if self.op == "amplitude_mix":
+                tensors[2] = torch.randperm(len(images), generator=generator)
+            return [x.to(device, self.dtype if x.ndim == 4 else x.dtype) for x in tensors]
         kind = torch.complex64 if self.dtype.is_complex else torch.float32
         tensors = [torch.randn(shape, dtype=kind, generator=generator) for shape in self.shapes]
         if self.op == "low_rank_project":  # accuracy is promised where the cut has a gap
@@ -130,7 +132,8 @@ def compare(case: Case, backend: str, device: torch.device) -> Comparison:
         out = case(*inputs)
     if case.augments:
         with dispatch.backend("reference"):
-            return Comparison(relative_error(out, case(*map(_wide, inputs))), 0, case.tolerances(device))
+            expected = case(*(_wide(x) if x.is_floating_point() else x for x in inputs))
+        return Comparison(relative_error(out, expected), 0, case.tolerances(device))
     grad = torch.randn(out.shape, dtype=out.dtype, generator=torch.Generator().manual_seed(1)).to(device)
     results = [out, *torch.autograd.grad(out, inputs, grad)]
     errors = [relative_error(*pair) for pair in zip(results, expected_results(case, inputs, grad), strict=True)]

@@ -24,12 +24,18 @@ def draw_partners(images: Tensor) -> Tensor:
     return (torch.arange(count, device=images.device) + shift) % count
 
 
+def _uniform(shape: tuple[int, ...], centre: float, reach: float, device: torch.device) -> Tensor:
+    """16 random bits each. A CPU draws on one thread, and whole floats would cost as much as the kernel."""
+    count = math.prod(shape)
+    bits = torch.randint(-(2**63), 2**63 - 1, ((count + 3) // 4,), device=device).view(torch.int16)
+    return bits[:count].view(shape).float().mul_(reach / 2**15).add_(centre + reach / 2**16)
+
+
 def draw_noise(images: Tensor, radius: int) -> tuple[Tensor, Tensor]:
     """`frequency_noise`'s factors and shifts. They are drawn in float32, so a seed means the same for every dtype."""
     count, channels, height, width = images.shape
     dtype, shape = working_dtype(images.dtype), (count, height, width // 2 + 1)
-    factor = images.new_empty(shape, dtype=torch.float32).uniform_(0.8, 1.2)
-    shift = torch.empty_like(factor).uniform_(-math.pi / 6, math.pi / 6).to(dtype)
+    factor, shift = _uniform(shape, 1, 0.2, images.device), _uniform(shape, 0, math.pi / 6, images.device).to(dtype)
     # By Parseval, the mean squared amplitude over the whole spectrum is a channel's energy. The hiss is 30 dB down.
     hiss = torch.linalg.vector_norm(images, dim=3, dtype=dtype).square().sum((1, 2)).mul(1e-3 / channels)
     for rows in (slice(radius + 1), slice(max(height - radius, radius + 1), height)):
@@ -54,12 +60,12 @@ class AmplitudeMix(nn.Module):
         batch = _batch(images)
         weight = self.alpha * torch.rand(len(batch), device=images.device, dtype=torch.float32)
         if others is None:
-            others = batch.index_select(0, draw_partners(batch))
+            others, partners = batch, draw_partners(batch)
         else:
             check_tensor("others", others, REAL)
             check_matches("others", others, images.shape, images.dtype, images.device)
-        mixed = amplitude_mix(batch, others.reshape(batch.shape), weight.to(working_dtype(images.dtype)))
-        return mixed.view(images.shape)
+            others, partners = others.reshape(batch.shape), torch.arange(len(batch), device=images.device)
+        return amplitude_mix(batch, others, partners, weight.to(working_dtype(images.dtype))).view(images.shape)
 
     def extra_repr(self) -> str:
         return f"alpha={self.alpha}"

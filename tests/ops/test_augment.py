@@ -14,7 +14,7 @@ def arguments(op, shape, dtype=torch.float32, radius=3):
     """Pixels that reach both ends of the clip, and noise that turns phases by more than a circle."""
     images, field = away_from_the_cut(torch.rand(shape)).to(dtype), (shape[0], shape[2], shape[3] // 2 + 1)
     if op == "amplitude_mix":
-        return [images, torch.rand(shape).square().to(dtype), torch.rand(shape[0])]
+        return [images, torch.rand(shape).square().to(dtype), torch.arange(shape[0]) * 5 - 7, torch.rand(shape[0])]
     return [images, 0.5 + torch.rand(field), 3 * torch.randn(field), min(radius, max(shape[2:]))]
 
 
@@ -22,8 +22,12 @@ def run(op, given, device="cpu"):
     return getattr(augment, op)(*(x.to(device) if isinstance(x, torch.Tensor) else x for x in given)).cpu()
 
 
+def widened(x):
+    return wide(x) if isinstance(x, torch.Tensor) and x.is_floating_point() else x
+
+
 def exact(op, given):
-    return getattr(oracles, op)(*(wide(x) if isinstance(x, torch.Tensor) else x for x in given))
+    return getattr(oracles, op)(*map(widened, given))
 
 
 @pytest.mark.parametrize("op", OPS)
@@ -53,7 +57,7 @@ def test_full_size_images_match_however_threads_divide_them(target, threads, op)
     threads(4)  # so that a thread starts in the middle of an image
     given = arguments(op, (2, 3, 112, 224), radius=25)
     with freqdg.backend("reference"):
-        expected = run(op, [wide(x) if isinstance(x, torch.Tensor) else x for x in given])
+        expected = run(op, map(widened, given))
     assert error(run(op, given, target.device), expected) <= 1e-5
 
 
@@ -75,16 +79,20 @@ def test_a_nan_stays_in_its_plane(target, op):
 
 def test_mixing_none_of_the_partner_returns_even_a_flat_image(target):
     images = torch.tensor([0.3, 1.0]).view(2, 1, 1, 1).expand(2, 1, 14, 35)
-    assert error(run("amplitude_mix", [images, torch.rand(2, 1, 14, 35), torch.zeros(2)], target.device), images) < 1e-5
+    assert (
+        error(
+            run("amplitude_mix", [images, torch.rand(2, 1, 14, 35), torch.arange(2), torch.zeros(2)], target.device),
+            images,
+        )
+        < 1e-5
+    )
 
 
 @pytest.mark.parametrize("op", OPS)
 def test_gradients_come_from_the_reference_and_a_named_kernel_says_so(op):
     images, *rest = arguments(op, (2, 2, 6, 5))
     grad, leaf = torch.randn_like(images), wide(images).requires_grad_()
-    (expected,) = torch.autograd.grad(
-        getattr(oracles, op)(leaf, *(wide(x) if isinstance(x, torch.Tensor) else x for x in rest)), leaf, grad
-    )
+    (expected,) = torch.autograd.grad(getattr(oracles, op)(leaf, *map(widened, rest)), leaf, grad)
     assert error(torch.autograd.grad(run(op, [images.requires_grad_(), *rest]), images, grad)[0], expected) < 1e-4
     with freqdg.backend("native"), pytest.raises(BackendError, match="no derivative"):
         run(op, [images, *rest])

@@ -22,9 +22,9 @@ def _call(images: Tensor, radius: int, *tensors: Tensor | None) -> Tensor:
     return out
 
 
-def amplitude_mix(images: Tensor, others: Tensor, weight: Tensor) -> Tensor:
-    return _call(images, 0, others, weight, None, None)
+def amplitude_mix(images: Tensor, others: Tensor, partners: Tensor, weight: Tensor) -> Tensor:
+    return _call(images, 0, others, partners, weight, None, None)
 
 
 def frequency_noise(images: Tensor, factor: Tensor, shift: Tensor, radius: int) -> Tensor:
-    return _call(images, radius, None, None, factor, shift)
+    return _call(images, radius, None, None, None, factor, shift)

@@ -21,9 +21,10 @@ def _images(real: Tensor, imaginary: Tensor, like: Tensor) -> Tensor:
     return images.clamp(0, 1).to(like.dtype)
 
 
-def amplitude_mix(images: Tensor, others: Tensor, weight: Tensor) -> Tensor:
+def amplitude_mix(images: Tensor, others: Tensor, partners: Tensor, weight: Tensor) -> Tensor:
     real, imaginary, amplitude = _spectrum(images)
-    gain = torch.lerp(amplitude, _spectrum(others)[2], weight.view(-1, 1, 1, 1)) / (amplitude + (amplitude == 0))
+    theirs = (amplitude if others is images else _spectrum(others)[2])[partners % len(images)]
+    gain = torch.lerp(amplitude, theirs, weight.view(-1, 1, 1, 1)) / (amplitude + (amplitude == 0))
     return _images(real * gain, imaginary * gain, images)
 
 
