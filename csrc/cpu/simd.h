@@ -158,19 +158,32 @@ FREQDG_INLINE Floats rsqrt(Floats x) {
 #endif
 constexpr auto kEachLane = std::make_integer_sequence<int, kLanes>{};
 
-template <int S, int... I>
-FREQDG_INLINE void swap_blocks(Floats& a, Floats& b, std::integer_sequence<int, I...>) {
-  const Floats low = FREQDG_SHUFFLE(a, b, ((I & S) ? kLanes + I - S : I));
-  b = FREQDG_SHUFFLE(a, b, ((I & S) ? kLanes + I : I + S));
-  a = low;
+// Each step is a pattern that x86 has one instruction for, with no vector of indices.
+template <int... I>
+FREQDG_INLINE void transpose_quads(Floats* rows, std::integer_sequence<int, I...>) {
+  Floats pairs[4];
+  unroll<4>([&](auto k) FREQDG_LAMBDA {
+    pairs[k] = FREQDG_SHUFFLE(rows[k & 2], rows[k | 1], (I / 4 * 4 + k % 2 * 2 + I % 4 / 2 + I % 2 * kLanes));
+  });
+  unroll<4>([&](auto k) FREQDG_LAMBDA {
+    rows[k] = FREQDG_SHUFFLE(pairs[k / 2], pairs[k / 2 + 2], (I / 4 * 4 + k % 2 * 2 + I % 2 + I % 4 / 2 * kLanes));
+  });
 }
 
-template <int S = 1>
+// a takes the even groups of four lanes, from both, and b the odd ones.
+template <int... I>
+FREQDG_INLINE void deal_quads(Floats& a, Floats& b, std::integer_sequence<int, I...>) {
+  const Floats even = FREQDG_SHUFFLE(a, b, (I / 4 * 8 + I % 4));
+  b = FREQDG_SHUFFLE(a, b, (I / 4 * 8 + I % 4 + 4));
+  a = even;
+}
+
 FREQDG_INLINE void transpose(Floats (&rows)[kLanes]) {
-  unroll<kLanes>([&](auto i) FREQDG_LAMBDA {
-    if constexpr (!(i & S)) swap_blocks<S>(rows[i], rows[i + S], kEachLane);
+  unroll<kLanes / 4>([&](auto i) FREQDG_LAMBDA { transpose_quads(rows + 4 * i, kEachLane); });
+  unroll<2 * kLanes>([&](auto n) FREQDG_LAMBDA {
+    constexpr int i = n % kLanes, apart = 4 << n / kLanes;
+    if constexpr (apart < kLanes && !(i & apart)) deal_quads(rows[i], rows[i + apart], kEachLane);
   });
-  if constexpr (2 * S < kLanes) transpose<2 * S>(rows);
 }
 
 // (x0 y0 x1 y1 ...) across a and b becomes a = (x0 x1 ...), b = (y0 y1 ...).
