@@ -1,18 +1,10 @@
-from typing import Any
-
 import torch
 from torch import Tensor
 
-from freqdg.ops.native import engine
-from freqdg.ops.native.spectral_filter import is_quick
+from freqdg.ops.native import engine, spectral_filter
 
-
-def declines(images: Tensor, *_: Any) -> str | None:
-    return engine.cpu_only(images)
-
-
-def is_slow(images: Tensor, *_: Any) -> bool:
-    return not (is_quick(images.shape[2]) and is_quick(images.shape[3]))
+# The same transforms, on the same two axes.
+declines, is_slow = spectral_filter.declines, spectral_filter.is_slow
 
 
 def _call(images: Tensor, radius: int, *tensors: Tensor | None) -> Tensor:

@@ -1,5 +1,6 @@
 from collections.abc import Sequence
 from functools import lru_cache
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,19 +12,19 @@ _LARGEST_QUICK_PRIME = 512
 
 
 @lru_cache(maxsize=256)
-def is_quick(length: int) -> bool:
+def _is_quick(length: int) -> bool:
     for factor in range(2, _LARGEST_QUICK_PRIME):
         while length % factor == 0:
             length //= factor
     return length == 1
 
 
-def declines(x: Tensor, mask: Tensor) -> str | None:
+def declines(x: Tensor, *_: Any) -> str | None:
     return engine.cpu_only(x)
 
 
-def is_slow(x: Tensor, mask: Tensor) -> bool:
-    return not (is_quick(x.shape[2]) and is_quick(x.shape[3]))
+def is_slow(x: Tensor, *_: Any) -> bool:
+    return not (_is_quick(x.shape[2]) and _is_quick(x.shape[3]))
 
 
 def _call(x: Tensor, *tensors: Tensor | None) -> None:
