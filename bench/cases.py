@@ -6,6 +6,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from bench.measure import multiplies_bfloat16
 from freqdg.ops.verify import Case
 
 
@@ -38,7 +39,8 @@ def op_cases(device: torch.device) -> list[Case]:
     filters = [tokens(64 if gpu else 16, 768), grid(256 if gpu else 64, 384), images(48)]
     bilinear = [pool(48, 512), classify(48, 512), classify(48, 512, 65), classify(96 if gpu else 32, 2048)]
     projections = [projection(16, 32), projection(64 if gpu else 16, 64)]
-    halves = [replace(case, dtype=torch.bfloat16) for case in (*filters, projections[1], *bilinear)]
+    products = [projections[1], *bilinear] if multiplies_bfloat16(device) else []
+    halves = [replace(case, dtype=torch.bfloat16) for case in (*filters, *products)]
     return [*filters, *projections, *bilinear, *halves]
 
 

@@ -143,12 +143,12 @@ def _steps_table(record: Row) -> str:
 def _hardware_section(record: Row, stem: str) -> list[str]:
     limits, stages = record["limits"], [record.get(stage, {}) for stage in ("ops", "scaling", "steps", "transforms")]
     commits = ", ".join(sorted({row["commit"] for stage in stages for row in stage.values()}))
+    half = f" and {limits['bfloat16']:.0f} in bfloat16" if "bfloat16" in limits else ""
     parts = [
         f"## {record['hardware']}\n",
         f"{', '.join(f'{name} {number}' for name, number in record['versions'].items())}; commit {commits}. Measured "
-        f"limits: {limits['bandwidth']:.0f} GB/s, {limits['float32']:.0f} GFLOP/s in float32 and "
-        f"{limits['bfloat16']:.0f} in bfloat16. Every contender's times and errors are in "
-        f"[the record](../bench/results/{stem}.json).\n",
+        f"limits: {limits['bandwidth']:.0f} GB/s, {limits['float32']:.0f} GFLOP/s in float32{half}. "
+        f"Every contender's times and errors are in [the record](../bench/results/{stem}.json).\n",
     ]
     if stages[0]:
         for direction, title in (("both", "Forward + backward"), ("forward", "Forward")):

@@ -89,6 +89,11 @@ def tensor_peak_mib(call: Call, device: torch.device) -> float:
     return round(float(np.cumsum([0, *(size for _, size in events)]).max()) / 2**20, 1)
 
 
+def multiplies_bfloat16(device: torch.device) -> bool:
+    """Elsewhere torch falls back on a scalar loop, which is no fair peer and takes minutes for one large product."""
+    return device.type == "cuda" or bool(torch.ops.mkldnn._is_mkldnn_bf16_supported())
+
+
 def machine_limits(device: torch.device) -> dict[str, float]:
     """Copy bandwidth in GB/s, and the best matrix product in GFLOP/s for each dtype."""
 
@@ -99,7 +104,7 @@ def machine_limits(device: torch.device) -> dict[str, float]:
     target = source.clone()
     limits = {"bandwidth": 2 * source.nbytes / best(lambda: target.copy_(source)) / 1e9}
     side = 8192 if device.type == "cuda" else 2048
-    for name in ("float32", "bfloat16"):
+    for name in ("float32", "bfloat16") if multiplies_bfloat16(device) else ("float32",):
         x = torch.randn(side, side, device=device).to(getattr(torch, name))
         products: list[Call] = [partial(torch.mm, x, x)]
         if device.type == "cpu" and name == "float32":  # MKL leaves AVX-512 unused on AMD; oneDNN does not
