@@ -25,10 +25,12 @@ struct FftPlan {
   Index length, stage_count, largest_radix;
   const FftStage* stages;
   const Index* position;
+  const float* roots;  // [length, 2]
 };
 
 // The radices that have a codelet.
 #define FREQDG_RADICES(F) F(1) F(2) F(3) F(4) F(5) F(6) F(7) F(8) F(10) F(12) F(14)
+constexpr Index kWidestCodelet = 14;
 
 // out = filter(x, mask) when grad is null. Otherwise out is the gradient of x, and it or mask_grad may be null.
 struct FilterArgs {
@@ -91,6 +93,7 @@ class Runtime {
 
   // Uninitialised, aligned to 64 bytes, valid until the call ends. Not for use inside a task.
   void* allocate(Index bytes);
+  const FftPlan& plan(Index length, Index widest = kWidestCodelet);  // likewise
   void run(Index tasks, Body body, void* context) const;
 
   const Index threads;

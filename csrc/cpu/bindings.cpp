@@ -7,7 +7,6 @@
 #include <vector>
 
 #include "api.h"
-#include "fft_plan.h"
 
 namespace freqdg {
 namespace {
@@ -57,21 +56,20 @@ class Engine {
   void spectral_filter(Index threads, int dtype, Index batch, Index groups, Index height, Index width, Index channels,
                        Raw x, Raw grad, Raw mask, Raw out, Raw mask_grad) const {
     require(batch > 0 && groups > 0 && height > 0 && width > 0 && channels > 0);
-    const auto height_plan = fft_plan(height), width_plan = fft_plan(width);
     Runtime runtime(parallel_for_, threads);
-    kernels_.spectral_filter({Dtype{dtype}, batch, groups, height, width, channels, Address{x}, Address{grad},
-                              Address{mask}, Address{out}, Address{mask_grad}, height_plan.get(), width_plan.get()},
-                             runtime);
+    kernels_.spectral_filter(
+        {Dtype{dtype}, batch, groups, height, width, channels, Address{x}, Address{grad}, Address{mask}, Address{out},
+         Address{mask_grad}, &runtime.plan(height), &runtime.plan(width)},
+        runtime);
   }
 
   void augment(Index threads, int dtype, Index batch, Index channels, Index height, Index width, Index radius,
                Raw images, Raw others, Raw partners, Raw weight, Raw factor, Raw shift, Raw out) const {
     require(batch > 0 && channels > 0 && height > 0 && width > 0 && radius >= 0);
-    const auto height_plan = fft_plan(height), width_plan = fft_plan(width);
     Runtime runtime(parallel_for_, threads);
     kernels_.augment(
         {Dtype{dtype}, batch, channels, height, width, radius, Address{images}, Address{others}, Address{partners},
-         Address{weight}, Address{factor}, Address{shift}, Address{out}, height_plan.get(), width_plan.get()},
+         Address{weight}, Address{factor}, Address{shift}, Address{out}, &runtime.plan(height), &runtime.plan(width)},
         runtime);
   }
 

@@ -115,4 +115,61 @@ FREQDG_INLINE void inverse_dft(Complex (&x)[N]) {
   unroll<N>([&](auto i) FREQDG_LAMBDA { x[i] = swapped(x[i]); });
 }
 
+// body(radix as a constant); false if the radix has no codelet, or is too wide.
+template <Index Widest = kWidestCodelet, class F>
+FREQDG_INLINE bool with_codelet(Index radix, F&& body) {
+#define FREQDG_CASE(R)                              \
+  case R:                                           \
+    if constexpr (R <= Widest) body(Constant<R>{}); \
+    return R <= Widest;
+  switch (radix) {
+    FREQDG_RADICES(FREQDG_CASE)
+    default: return false;
+  }
+}
+
+template <int R>
+FREQDG_INLINE void gather(Complex (&x)[R], const Complex* from, Index span) {
+  unroll<R>([&](auto k) FREQDG_LAMBDA { x[k] = {from[k * span].re, from[k * span].im}; });
+}
+template <int R>
+FREQDG_INLINE void scatter(const Complex (&x)[R], Complex* to, Index span) {
+  unroll<R>([&](auto k) FREQDG_LAMBDA {
+    to[k * span].re = x[k].re;
+    to[k * span].im = x[k].im;
+  });
+}
+FREQDG_INLINE Complex broadcast(const float* pair) { return {splat(pair[0]), splat(pair[1])}; }
+
+// A transform followed by its twiddles, or the inverse of the two.
+template <bool Inverse, int R>
+FREQDG_INLINE void butterfly(Complex (&x)[R], const float* twiddles) {
+  if constexpr (Inverse) {
+    unroll<R - 1>([&](auto k) FREQDG_LAMBDA { x[k + 1] = times_conjugate(x[k + 1], broadcast(twiddles + 2 * k)); });
+    inverse_dft(x);
+  } else {
+    dft(x);
+    unroll<R - 1>([&](auto k) FREQDG_LAMBDA { x[k + 1] = x[k + 1] * broadcast(twiddles + 2 * k); });
+  }
+}
+
+// Frequency -k.
+FREQDG_INLINE Index mirror(Index k, Index n) { return k == 0 ? 0 : n - k; }
+
+// Two real sequences, a and b, are transformed as the complex a + ib and then untangled:
+// 2A[k] = Z[k] + conj Z[-k] and 2B[k] = -i (Z[k] - conj Z[-k]).
+FREQDG_INLINE void untangle(Complex z, Complex mirrored, Complex* to, bool both) {
+  to[0].re = z.re + mirrored.re;
+  to[0].im = z.im - mirrored.im;
+  if (!both) return;
+  to[1].re = z.im + mirrored.im;
+  to[1].im = mirrored.re - z.re;
+}
+FREQDG_INLINE void tangle(Complex a, Complex b, Complex& z, Complex& mirrored) {
+  mirrored.re = a.re + b.im;
+  mirrored.im = b.re - a.im;
+  z.re = a.re - b.im;
+  z.im = b.re + a.im;
+}
+
 }  // namespace freqdg::FREQDG_ISA

@@ -3,30 +3,6 @@
 namespace freqdg::FREQDG_ISA {
 namespace {
 
-// body(radix as a constant); false if the radix has no codelet.
-template <class F>
-FREQDG_INLINE bool with_codelet(Index radix, F&& body) {
-#define FREQDG_CASE(R) \
-  case R: body(Constant<R>{}); return true;
-  switch (radix) {
-    FREQDG_RADICES(FREQDG_CASE)
-    default: return false;
-  }
-}
-
-template <int R>
-FREQDG_INLINE void gather(Complex (&x)[R], const Complex* from, Index span) {
-  unroll<R>([&](auto k) FREQDG_LAMBDA { x[k] = {from[k * span].re, from[k * span].im}; });
-}
-template <int R>
-FREQDG_INLINE void scatter(const Complex (&x)[R], Complex* to, Index span) {
-  unroll<R>([&](auto k) FREQDG_LAMBDA {
-    to[k * span].re = x[k].re;
-    to[k * span].im = x[k].im;
-  });
-}
-FREQDG_INLINE Complex broadcast(const float* pair) { return {splat(pair[0]), splat(pair[1])}; }
-
 template <int R, bool Inverse>
 __attribute__((noinline)) void codelet_pass(const FftStage& stage, Complex* line, Index length) {
   const Index span = stage.span;
@@ -36,16 +12,9 @@ __attribute__((noinline)) void codelet_pass(const FftStage& stage, Complex* line
     Inverse ? inverse_dft(x) : dft(x);
     scatter(x, block, span);
     for (Index j = 1; j < span; ++j) {
-      const float* twiddles = stage.twiddles + 2 * (R - 1) * j;
       Complex y[R];
       gather(y, block + j, span);
-      if constexpr (Inverse) {
-        unroll<R - 1>([&](auto k) FREQDG_LAMBDA { y[k + 1] = times_conjugate(y[k + 1], broadcast(twiddles + 2 * k)); });
-        inverse_dft(y);
-      } else {
-        dft(y);
-        unroll<R - 1>([&](auto k) FREQDG_LAMBDA { y[k + 1] = y[k + 1] * broadcast(twiddles + 2 * k); });
-      }
+      butterfly<Inverse>(y, stage.twiddles + 2 * (R - 1) * j);
       scatter(y, block + j, span);
     }
   }
@@ -151,12 +120,12 @@ void sweep(const FftPlan& plan, Forward forward, Last last, Inverse inverse) {
 
 }  // namespace
 
-void fft(const FftPlan& plan, Complex* line, Complex* spare) {
-  for (Index i = 0; i < plan.stage_count; ++i) pass<false>(plan.stages[i], line, plan.length, spare);
+void fft(const FftPlan& plan, Complex* line, Complex* spare, Index count) {
+  for (Index i = 0; i < plan.stage_count; ++i) pass<false>(plan.stages[i], line, count * plan.length, spare);
 }
 
-void inverse_fft(const FftPlan& plan, Complex* line, Complex* spare) {
-  for (Index i = plan.stage_count; i-- > 0;) pass<true>(plan.stages[i], line, plan.length, spare);
+void inverse_fft(const FftPlan& plan, Complex* line, Complex* spare, Index count) {
+  for (Index i = plan.stage_count; i-- > 0;) pass<true>(plan.stages[i], line, count * plan.length, spare);
 }
 
 void filter_line(const FftPlan& plan, Complex* line, const Complex* mask, Complex* spare) {

@@ -7,8 +7,9 @@
 
 namespace freqdg::FREQDG_ISA {
 
-void fft(const FftPlan& plan, Complex* line, Complex* spare);
-void inverse_fft(const FftPlan& plan, Complex* line, Complex* spare);
+// Of `count` lines, end to end.
+void fft(const FftPlan& plan, Complex* line, Complex* spare, Index count = 1);
+void inverse_fft(const FftPlan& plan, Complex* line, Complex* spare, Index count = 1);
 
 // line = inverse_fft(fft(line) * mask)
 void filter_line(const FftPlan& plan, Complex* line, const Complex* mask, Complex* spare);

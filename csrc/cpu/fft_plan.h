@@ -6,7 +6,8 @@
 
 namespace freqdg {
 
-// The plan for one length, from a per-thread cache (no lock that a fork could leave held).
-std::shared_ptr<const FftPlan> fft_plan(Index length);
+// The plan for one length, on codelets no wider than `widest`, which is 7 or more. It comes from a per-thread cache
+// (no lock that a fork could leave held).
+std::shared_ptr<const FftPlan> fft_plan(Index length, Index widest);
 
 }  // namespace freqdg

@@ -5,8 +5,6 @@
 namespace freqdg::FREQDG_ISA {
 namespace {
 
-FREQDG_INLINE Index mirror(Index k, Index n) { return k == 0 ? 0 : n - k; }
-
 // Frequency (h, w) with w past the half is the conjugate of (-h, -w). So one line needs the mask's rows h,
 // `direct`, and -h, `mirrored`; column w of those two yields frequencies w and -w.
 FREQDG_INLINE void pack_column(const FilterArgs& args, Index w, Complex direct, Complex mirrored, Complex* packed) {

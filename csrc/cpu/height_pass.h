@@ -1,8 +1,7 @@
 // The filter's real transform down the height, between the user's array and a spectrum (see filter_layout.h).
 //
-// A strip is two real columns of vectors, a and b, transformed as the complex a + ib and then untangled:
-// 2A[k] = Z[k] + conj Z[-k] and 2B[k] = -i (Z[k] - conj Z[-k]). Both columns belong to one sample and channel,
-// so neither NaN nor rounding error crosses those.
+// A strip is two real columns of vectors, transformed as one complex column and then untangled. Both belong to one
+// sample and channel, so neither NaN nor rounding error crosses those.
 #pragma once
 
 #include "convert.h"
@@ -126,20 +125,6 @@ class HeightPass {
     }
   }
 
-  FREQDG_INLINE static void untangle(Complex z, Complex mirrored, Complex* to, bool both) {
-    to[0].re = z.re + mirrored.re;
-    to[0].im = z.im - mirrored.im;
-    if (!both) return;
-    to[1].re = z.im + mirrored.im;
-    to[1].im = mirrored.re - z.re;
-  }
-  FREQDG_INLINE static void tangle(Complex a, Complex b, Complex& z, Complex& mirrored) {
-    mirrored.re = a.re + b.im;
-    mirrored.im = b.re - a.im;
-    z.re = a.re - b.im;
-    z.im = b.re + a.im;
-  }
-
   template <int H>
   __attribute__((noinline)) Ints short_forward(const T* from, float scale, Complex* to) const {
     Complex z[H];
@@ -172,7 +157,7 @@ class HeightPass {
   }
 
   Complex& at(Index k) const { return strip_[plan_.position[k]]; }
-  Complex& at_mirror(Index k) const { return at(k == 0 ? 0 : height_ - k); }
+  Complex& at_mirror(Index k) const { return at(mirror(k, height_)); }
 
   void untangle_grid(Index column, Complex* spectrum) const {
     for (Index k = 0; k < layout_.half_height; ++k) {

@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "api.h"
+#include "fft_plan.h"
 
 namespace freqdg {
 namespace {
@@ -20,6 +21,7 @@ struct Block {
 
 // Each calling thread keeps its blocks for the next call: fresh pages cost more than the kernels that fill them.
 thread_local std::vector<Block> blocks;
+thread_local std::vector<std::shared_ptr<const FftPlan>> plans_in_use;
 
 #ifdef __SANITIZE_ADDRESS__
 constexpr Index kKeptBytes = 0;  // exact sizes, so that the sanitizer sees every overrun
@@ -32,6 +34,7 @@ constexpr Index kKeptBytes = Index{64} << 20;
 Runtime::Runtime(ParallelFor parallel_for, Index threads) : threads(threads), parallel_for_(parallel_for) {}
 
 Runtime::~Runtime() {
+  plans_in_use.clear();
   Index total = 0;
   for (const Block& block : blocks) total += block.bytes;
   if (total > kKeptBytes) blocks.clear();
@@ -46,6 +49,10 @@ void* Runtime::allocate(Index bytes) {
     block.bytes = bytes;
   }
   return block.memory.get();
+}
+
+const FftPlan& Runtime::plan(Index length, Index widest) {
+  return *plans_in_use.emplace_back(fft_plan(length, widest));
 }
 
 void Runtime::run(Index tasks, Body body, void* context) const {
