@@ -29,7 +29,7 @@ def has_compiler() -> bool:
 
 class CMakeBuild(build_ext):
     def build_extensions(self) -> None:
-        build = Path(self.build_temp).resolve()
+        build = ROOT / "build" / "cmake"  # editable installs too, so that a compiler cache sees the same relative paths
         configure = [
             *("cmake", "--fresh", "-G", "Ninja", "-S", str(ROOT), "-B", str(build)),
             "-DCMAKE_BUILD_TYPE=Release",
