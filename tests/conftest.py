@@ -5,9 +5,12 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+from tests.interpreter import shed_overhead
+
 GPU = torch.cuda.is_available()
 if not GPU:
     os.environ["TRITON_INTERPRET"] = "1"
+    shed_overhead()
 for variable in ("FREQDG_BACKEND", "FREQDG_CPU_ISA"):
     os.environ.pop(variable, None)
 

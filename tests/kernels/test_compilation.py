@@ -13,6 +13,9 @@ pytest.importorskip("triton")
 from bench.compiled import OTHERS, SHARED_MEMORY, USUAL
 
 ROOT = Path(__file__).parents[2]
+# float16 has float32's launch configurations and fewer products, so one chip shows that it compiles. sm_89 has
+# sm_80's tensor-core instructions and less shared memory, so it stands for both in float32.
+DTYPES = {80: ["bfloat16"], 89: ["bfloat16", "float32"], 90: ["bfloat16", "float32", "float16"]}
 
 
 @pytest.fixture(scope="module")
@@ -21,8 +24,7 @@ def launches(tmp_path_factory):
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     jobs = []
     for arch in SHARED_MEMORY:
-        # float16 has float32's launch configurations and fewer products, so one chip shows that it compiles.
-        dtypes = ["bfloat16", "float32", *["float16"] * (arch == 90)]
+        dtypes = DTYPES[arch]
         command = [sys.executable, "-m", "bench.compiled", "--all", "--arch", str(arch), "--dtypes", *dtypes]
         with (folder / str(arch)).open("w") as out:
             jobs.append(subprocess.Popen(command, cwd=ROOT, env=environment, stdout=out))

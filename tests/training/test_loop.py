@@ -45,9 +45,13 @@ def train(*args, **options):
 
 def interrupt_at(monkeypatch, step):
     real = Stepper.step
-    monkeypatch.setattr(
-        Stepper, "step", lambda self, i, *batch: real(self, i, *batch) if i < step else signal.raise_signal(2)
-    )
+
+    def step_or_interrupt(self, i, *batch):
+        if i >= step:
+            raise KeyboardInterrupt  # not SIGINT, which a background job ignores
+        return real(self, i, *batch)
+
+    monkeypatch.setattr(Stepper, "step", step_or_interrupt)
 
 
 @pytest.mark.parametrize("method", OPS)
