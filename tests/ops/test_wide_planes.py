@@ -4,16 +4,14 @@ import pytest
 import torch
 
 from freqdg.ops import spectral_filter
-from freqdg.ops.native import engine
 from tests import oracles
 from tests.oracles import DTYPES, assert_matches
 
 
-@pytest.fixture(autouse=True, params=engine.ISAS)
-def isa(request, monkeypatch, ran):
-    if request.param not in [e.isa for e in engine.engines()]:
-        pytest.skip(f"this processor has no {request.param}")
-    monkeypatch.setenv("FREQDG_CPU_ISA", request.param)
+@pytest.fixture(autouse=True)
+def on_each_instruction_set(target, ran):
+    if not target.isa:
+        pytest.skip("the layout is the CPU kernel's")
     yield
     assert {backend for _, backend in ran} == {"native"}
 
