@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import freqdg
-from freqdg.ops import BackendError, low_rank_project, spectral_filter
+from freqdg.ops import BackendError, dispatch, low_rank_project, spectral_filter
 from freqdg.ops.native import engine
 from tests.ops.samples import SAMPLES, each_op, loss
 
@@ -25,6 +25,23 @@ def test_auto_runs_the_kernels_and_no_torch_solver(sample, ran):
         loss(sample(*inputs)).backward()
     assert ran == [(sample.name, "native"), (f"{sample.name}_backward", "native")]
     assert not [event.name for event in profile.events() if any(word in event.name for word in ("fft", "linalg", "mm"))]
+
+
+@each_op
+def test_no_kernel_hands_its_work_to_the_reference(target, sample, monkeypatch):
+    def forbidden(*_):
+        raise RuntimeError("the reference ran")
+
+    for module in ("spectral_filter", "low_rank_project", "bilinear"):
+        reference = dispatch.implementation("reference", module)
+        for function in (reference.forward, reference.backward):  # the code, so that imported names are caught too
+            monkeypatch.setattr(function, "__code__", forbidden.__code__)
+    inputs = sample.make(2)
+    if target.backend == "reference":
+        with pytest.raises(RuntimeError, match="the reference ran"):
+            sample.check(inputs, target.device)
+    else:
+        sample.check(inputs, target.device)
 
 
 def test_a_backward_uses_the_back_end_of_its_forward(ran):
