@@ -1,6 +1,6 @@
 // What the filter's two layouts share: packing the mask, splitting the batch, and summing the mask's gradient.
 //
-// A layout has `units` spectra to a sample, each `size` vectors in `lines` equal pieces, and its own overloads of
+// A layout has `units` spectra to a sample, each of `lines` x `line_size` = `size` vectors, and its own overloads of
 // pack_mask_line and unpack_mask_grad_line.
 #pragma once
 
@@ -29,7 +29,7 @@ float pack_mask(const Layout& layout, const Runtime& runtime, Index threads, Com
   parallel(runtime, threads, [&](Index task) {
     const Range lines = share(layout.units * layout.lines, threads, task);
     for (Index i = lines.begin; i < lines.end; ++i) {
-      pack_mask_line(layout, i / layout.lines, i % layout.lines, scale, packed + i * (layout.size / layout.lines));
+      pack_mask_line(layout, i / layout.lines, i % layout.lines, scale, packed + i * layout.line_size);
     }
   });
   return scale;
@@ -38,7 +38,7 @@ float pack_mask(const Layout& layout, const Runtime& runtime, Index threads, Com
 template <class Layout>
 void sum_mask_grad(const Layout& layout, const Runtime& runtime, Index threads, const PerTask<Complex>& sums,
                    Index parts) {
-  const Index length = layout.size / layout.lines;
+  const Index length = layout.line_size;
   parallel(runtime, threads, [&](Index task) {
     const Range lines = share(layout.units * layout.lines, threads, task);
     for (Index i = lines.begin; i < lines.end; ++i) {

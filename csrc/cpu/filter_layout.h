@@ -18,7 +18,8 @@ struct FilterLayout {
         half_height(args.height / 2 + 1),
         half_width(args.width / 2 + 1),
         lines(grid ? half_height : ceil_div(half_height, kLanes)),
-        size(lines * args.width),
+        line_size(args.width),
+        size(lines * line_size),
         units_per_group(ceil_div(args.channels, kLanes)),
         units(args.groups * units_per_group) {}
 
@@ -31,13 +32,22 @@ struct FilterLayout {
 
   const FilterArgs& args;
   const bool grid;
-  const Index half_height, half_width, lines, size, units_per_group, units;
+  const Index half_height, half_width, lines, line_size, size, units_per_group, units;
 };
 
-// Data this close to 1 cannot overflow or underflow in a transform, nor in a product of two spectra.
+// Data within this many powers of two of 1 cannot overflow or underflow in a transform, nor in a product of two
+// spectra.
+constexpr int kSafeExponent = 30;
+
+// Whether a sum of `count` squares shows that safe_scale would return 1.
+inline bool surely_safe(float squares, Index count) {
+  constexpr float kLargest = 1ll << 2 * (kSafeExponent - 1);
+  return squares > 4 / kLargest * count && squares < kLargest;
+}
+
 inline float safe_scale(Ints magnitudes) {
   const int exponent = top_exponent(magnitudes);
-  if (exponent == 255 || (exponent > 127 - 30 && exponent < 127 + 30)) return 1;
+  if (exponent == 255 || (exponent > 127 - kSafeExponent && exponent < 127 + kSafeExponent)) return 1;
   for (int lane = 0; lane < kLanes; ++lane) {
     if (magnitudes[lane] != 0) return normaliser(exponent);
   }

@@ -18,14 +18,14 @@ class WidthPass {
         layout_(layout),
         twiddles_(allocate<Complex>(runtime, size)) {
     const float* roots = layout.args.width_plan->roots;
-    for (Index i = 0; i < size; ++i) {
-      const Index f = i % layout.folds;
-      Complex& twiddle = twiddles_[i - f + layout.fold_plan.position[f]];
+    for (Index f = 0; f < layout.folds; ++f) {
+      Complex& twiddle = twiddles_[layout.fold_plan.position[f]];
       for (int lane = 0; lane < kLanes; ++lane) {
         twiddle.re[lane] = roots[2 * f * lane];
         twiddle.im[lane] = roots[2 * f * lane + 1];
       }
     }
+    for (Index i = layout.folds; i < size; ++i) twiddles_[i] = twiddles_[i - layout.folds];
   }
 
   // Leaves twice the transform of a line's `some` rows across their folds. Zeros fill the last block.
@@ -144,7 +144,7 @@ void filter_planes(const FoldedLayout& layout, const WidthPass& width, const Fil
       const double x_scale = args.mask_grad ? load_plane(layout, x + offset, scratch.x_rows) : 1;
       const double scale = 2.0 * positions * load_plane(layout, source + offset, scratch.rows);
       for (Index line = 0; line < layout.lines; ++line) {
-        filter_classes(layout, width, task, scratch, line, unit * layout.size + line * (layout.size / layout.lines),
+        filter_classes(layout, width, task, scratch, line, unit * layout.size + line * layout.line_size,
                        static_cast<float>(0.5 / (scale * x_scale)));
       }
       if (!args.out) continue;

@@ -88,7 +88,7 @@ float load_plane(const FoldedLayout& layout, const T* plane, Complex* rows) {
   float squares = 0;
   with_codelet<FoldedLayout::kWidest>(layout.first.radix,
                                       [&](auto radix) { squares = load_pass<radix>(layout, plane, rows); });
-  if (squares > 0x1p-56f * count && squares < 0x1p58f) return 1;  // the largest entry is within safe_scale's range
+  if (surely_safe(squares, count)) return 1;
   Ints top{};
   for (Index i = 0; i < count; i += kLanes) top = larger_magnitude(top, read(plane + i));
   const float scale = safe_scale(top);

@@ -3,24 +3,50 @@
 namespace freqdg::FREQDG_ISA {
 namespace {
 
-// Frequency (h, w) with w past the half is the conjugate of the mask's (-h, -w). Columns 0 and width / 2 have both.
-enum class Side { kDirect, kMirrored, kBoth };
+constexpr int kHalf = kLanes / 2;  // the complex numbers in one vector of the user's mask
+constexpr int kNyquistLane = lane_with(kHalf);
 
-// body(h, w, its side, float offset of its real part in the packed line). The imaginary part is kLanes further on.
+template <int... I>
+FREQDG_INLINE Floats reversed_conjugates(Floats x, std::integer_sequence<int, I...>) {
+  return FREQDG_SHUFFLE(x, x, (kLanes - 2 - I / 2 * 2 + I % 2)) * Floats{(I % 2 ? -1.0f : 1.0f)...};
+}
+
+// The mask's rows h and -h. Frequency (h, w) with w past the half is the conjugate of (-h, -w), and columns 0 and
+// width / 2 are in both rows.
+template <class Float>
+struct MaskRows {
+  MaskRows(const FoldedLayout& layout, Float* mask, Index unit, Index h)
+      : width(layout.args.width),
+        direct(mask + (unit * layout.args.height + h) * (width + 2)),
+        mirrored(direct + (mirror(h, layout.args.height) - h) * (width + 2)) {}
+
+  // The kHalf frequencies from w on, which must all lie on one side of the half.
+  template <bool Past>
+  FREQDG_INLINE Floats get(Index w) const {
+    return Past ? reversed_conjugates(load(mirrored + 2 * (width - w - kHalf + 1)), kEachLane) : load(direct + 2 * w);
+  }
+  template <bool Past>
+  FREQDG_INLINE void put(Index w, Floats x) const {
+    Past ? store(mirrored + 2 * (width - w - kHalf + 1), reversed_conjugates(x, kEachLane)) : store(direct + 2 * w, x);
+  }
+
+  const Index width;
+  Float *const direct, *const mirrored;
+};
+
+// body(the first of kHalf folds). The last call may repeat some.
 template <class F>
-FREQDG_INLINE void for_each_entry(const FoldedLayout& layout, Index line, F body) {
-  const Index folds = layout.folds, *position = layout.fold_plan.position;
-  for (Index row = 0, rows = layout.rows(line); row < rows; ++row) {
-    const Index h = layout.frequency(line, row);
-    for (Index fold = 0; fold < folds; ++fold) {
-      const Index at = row * folds + position[fold], v = at % kBlock, first = 2 * kLanes * (at - v) + lane_of(v, 0);
-      unroll<kLanes>([&](auto j) FREQDG_LAMBDA {
-        const Side side = fold == 0 && j % (kLanes / 2) == 0 ? Side::kBoth
-                          : j < kLanes / 2                   ? Side::kDirect
-                                                             : Side::kMirrored;
-        body(h, fold + folds * j, side, first + 2 * kLanes * (j / kQuads) + lane_of(0, j));
-      });
-    }
+FREQDG_INLINE void for_each_square(Index folds, F body) {
+  for (Index fold = 0; fold < folds; fold += kHalf) body(min(fold, folds - kHalf));
+}
+
+template <class F>
+FREQDG_INLINE void for_each_block(Complex* packed, Index count, F change) {
+  for (Index i = 0; i < count; i += kBlock) {
+    Block x;
+    gather(x, packed + i, 1);
+    change(x);
+    scatter(x, packed + i, 1);
   }
 }
 
@@ -33,40 +59,51 @@ bool FoldedLayout::suits(const FilterArgs& args) {
 }
 
 void pack_mask_line(const FoldedLayout& layout, Index unit, Index line, float scale, Complex* packed) {
-  const Index height = layout.args.height, width = layout.args.width, row_size = width + 2;
-  const float* mask = layout.args.mask + unit * height * row_size;
-  float* to = reinterpret_cast<float*>(packed);
-  clear(packed + round_up(layout.rows(line) * layout.folds, kBlock) - kBlock, kBlock);
-  for_each_entry(layout, line, [=](Index h, Index w, Side side, Index at) FREQDG_LAMBDA {
-    const float *direct = mask + h * row_size, *mirrored = mask + mirror(h, height) * row_size;
-    if (side == Side::kDirect) {
-      to[at] = direct[2 * w] * scale, to[at + kLanes] = direct[2 * w + 1] * scale;
-    } else if (side == Side::kMirrored) {
-      to[at] = mirrored[2 * (width - w)] * scale, to[at + kLanes] = mirrored[2 * (width - w) + 1] * -scale;
-    } else {
-      to[at] = direct[2 * w] * scale * 0.5f + mirrored[2 * w] * scale * 0.5f;
-      to[at + kLanes] = direct[2 * w + 1] * scale * 0.5f - mirrored[2 * w + 1] * scale * 0.5f;
-    }
-  });
+  const Index folds = layout.folds, rows = layout.rows(line), *position = layout.fold_plan.position;
+  clear(packed + round_up(rows * folds, kBlock) - kBlock, kBlock);
+  for (Index row = 0; row < rows; ++row) {
+    const MaskRows mask(layout, layout.args.mask, unit, layout.frequency(line, row));
+    Complex* to = packed + row * folds;
+    for_each_square(folds, [&](Index fold) FREQDG_LAMBDA {
+      Floats square[kLanes];
+      unroll<kLanes>([&](auto j) FREQDG_LAMBDA { square[lane_with(j)] = mask.get<(j >= kHalf)>(fold + folds * j); });
+      transpose(square);
+      unroll<kHalf>([&](auto i) FREQDG_LAMBDA {
+        to[position[fold + i]].re = square[2 * i] * scale;
+        to[position[fold + i]].im = square[2 * i + 1] * scale;
+      });
+    });
+    const auto average = [&](Index at, int lane) {
+      to->re[lane] = mask.direct[at] * scale * 0.5f + mask.mirrored[at] * scale * 0.5f;
+      to->im[lane] = mask.direct[at + 1] * scale * 0.5f - mask.mirrored[at + 1] * scale * 0.5f;
+    };
+    average(0, 0), average(mask.width, kNyquistLane);
+  }
+  for_each_block(packed, rows * folds, [](Block& x) FREQDG_LAMBDA { trade_quads(x), trade_inside_quads(x); });
 }
 
 // An entry of the mask that stands for two frequencies counts twice.
-void unpack_mask_grad_line(const FoldedLayout& layout, Index unit, Index line, const Complex* packed) {
-  const Index height = layout.args.height, width = layout.args.width, row_size = width + 2;
-  float* gradient = layout.args.mask_grad + unit * height * row_size;
-  const float* from = reinterpret_cast<const float*>(packed);
-  for_each_entry(layout, line, [=](Index h, Index w, Side side, Index at) FREQDG_LAMBDA {
-    float *direct = gradient + h * row_size, *mirrored = gradient + mirror(h, height) * row_size;
-    const float re = from[at], im = from[at + kLanes];
-    if (side == Side::kDirect) {
-      direct[2 * w] = 2 * re, direct[2 * w + 1] = 2 * im;
-    } else if (side == Side::kMirrored) {
-      mirrored[2 * (width - w)] = 2 * re, mirrored[2 * (width - w) + 1] = -2 * im;
-    } else {
-      direct[2 * w] = mirrored[2 * w] = re;
-      direct[2 * w + 1] = im, mirrored[2 * w + 1] = -im;
-    }
-  });
+void unpack_mask_grad_line(const FoldedLayout& layout, Index unit, Index line, Complex* packed) {
+  const Index folds = layout.folds, rows = layout.rows(line), *position = layout.fold_plan.position;
+  for_each_block(packed, rows * folds, [](Block& x) FREQDG_LAMBDA { trade_inside_quads(x), trade_quads(x); });
+  for (Index row = 0; row < rows; ++row) {
+    const MaskRows gradient(layout, layout.args.mask_grad, unit, layout.frequency(line, row));
+    const Complex* from = packed + row * folds;
+    for_each_square(folds, [&](Index fold) FREQDG_LAMBDA {
+      Floats square[kLanes];
+      unroll<kHalf>([&](auto i) FREQDG_LAMBDA {
+        square[2 * i] = from[position[fold + i]].re * 2;
+        square[2 * i + 1] = from[position[fold + i]].im * 2;
+      });
+      transpose(square);
+      unroll<kLanes>([&](auto j) FREQDG_LAMBDA { gradient.put<(j >= kHalf)>(fold + folds * j, square[lane_with(j)]); });
+    });
+    const auto count_once = [&](Index at, int lane) {
+      gradient.direct[at] = gradient.mirrored[at] = from->re[lane];
+      gradient.direct[at + 1] = from->im[lane], gradient.mirrored[at + 1] = -from->im[lane];
+    };
+    count_once(0, 0), count_once(gradient.width, kNyquistLane);
+  }
 }
 
 }  // namespace freqdg::FREQDG_ISA

@@ -30,7 +30,8 @@ struct FoldedLayout {
         pitch(pairs | 1),
         units(args.groups),
         lines(first.radix / 2 + 1),
-        size(lines * round_up(first.span * folds, kBlock)) {}
+        line_size(round_up(first.span * folds, kBlock)),
+        size(lines * line_size) {}
 
   // A class that is its own mirror keeps half of its rows.
   Index rows(Index line) const {
@@ -43,11 +44,11 @@ struct FoldedLayout {
   const FftStage& first;
   // Down the height, two folds are one complex vector. An odd pitch spreads a butterfly's rows over the cache's sets.
   const Index folds, pairs, pitch;
-  const Index units, lines, size;
+  const Index units, lines, line_size, size;
 };
 
 void pack_mask_line(const FoldedLayout& layout, Index unit, Index line, float scale, Complex* packed);
-void unpack_mask_grad_line(const FoldedLayout& layout, Index unit, Index line, const Complex* packed);
+void unpack_mask_grad_line(const FoldedLayout& layout, Index unit, Index line, Complex* packed);  // clobbers it
 
 void folded_filter(const FilterArgs& args, Runtime& runtime);
 

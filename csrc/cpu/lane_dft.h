@@ -9,8 +9,8 @@ namespace freqdg::FREQDG_ISA {
 constexpr int kBlock = 4, kQuads = kLanes / 4;
 using Block = Complex[kBlock];
 
-// Frequency j of vector v comes out in this lane of vector j / kQuads.
-constexpr Index lane_of(Index v, Index j) { return v % kQuads * 4 + v / kQuads * kQuads + j % kQuads; }
+// lane_dft leaves a vector's frequency j where its two trades alone would move this lane.
+constexpr int lane_with(int j) { return j % kQuads * 4 + j / kQuads; }
 
 template <class F>
 FREQDG_INLINE void shuffle_parts(Block& x, F shuffle) {
