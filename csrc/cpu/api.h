@@ -80,6 +80,13 @@ struct BilinearArgs {
   float *a_grad, *b_grad, *weight_grad;
 };
 
+// So that the sanitizer sees every overrun, it gets scratch of the exact size: none is kept and none is padded.
+#ifdef __SANITIZE_ADDRESS__
+constexpr bool kExactScratch = true;
+#else
+constexpr bool kExactScratch = false;
+#endif
+
 // Threads and memory for one call.
 class Runtime {
  public:

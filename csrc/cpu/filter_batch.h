@@ -18,21 +18,11 @@ struct FilterTask {
   Complex* sum;  // for the mask's gradient, packed likewise
 };
 
-// Fills `packed` for every unit and returns the scale that it carries.
-template <class Layout>
-float pack_mask(const Layout& layout, const Runtime& runtime, Index threads, Complex* packed) {
-  const FilterArgs& args = layout.args;
+inline float mask_scale(const FilterArgs& args) {
   const Index count = args.groups * args.height * (args.width / 2 + 1) * args.channels * 2;
   Ints top{};
   for (Index i = 0; i < count; i += kLanes) top = larger_magnitude(top, read(args.mask + i, count - i));
-  const float scale = safe_scale(top);
-  parallel(runtime, threads, [&](Index task) {
-    const Range lines = share(layout.units * layout.lines, threads, task);
-    for (Index i = lines.begin; i < lines.end; ++i) {
-      pack_mask_line(layout, i / layout.lines, i % layout.lines, scale, packed + i * layout.line_size);
-    }
-  });
-  return scale;
+  return safe_scale(top);
 }
 
 template <class Layout>
@@ -57,18 +47,22 @@ void filter_batch(const Layout& layout, Runtime& runtime, Prepare prepare) {
   const FilterArgs& args = layout.args;
   const Index threads =
       useful_threads(runtime, 40.0 * args.batch * args.groups * args.height * args.width * args.channels);
-  // Tasks take whole samples where they can, and each batch part has its own sum for the mask's gradient.
+  // Tasks take whole samples where they can. Each batch part has its own sum for the mask's gradient, and its own
+  // packed mask: packing costs less than fetching the result from another core.
   const Index batch_parts = min(args.batch, threads), unit_parts = min(layout.units, threads / batch_parts);
   const auto work = prepare(batch_parts * unit_parts);
+  const PerTask<Complex> masks(runtime, batch_parts, args.out ? layout.units * layout.size : 0);
   const PerTask<Complex> sums(runtime, batch_parts, args.mask_grad ? layout.units * layout.size : 0);
-  Complex* mask = allocate<Complex>(runtime, args.out ? layout.units * layout.size : 0);
-  const double mask_scale = args.out ? pack_mask(layout, runtime, threads, mask) : 1;
+  const float scale = args.out ? mask_scale(args) : 1;
 
   parallel(runtime, batch_parts * unit_parts, [&](Index task) {
     const Range units = share(layout.units, unit_parts, task % unit_parts);
-    Complex* sum = sums[task / unit_parts];
+    Complex *mask = masks[task / unit_parts], *sum = sums[task / unit_parts];
+    for (Index i = units.begin * layout.lines; args.out && i < units.end * layout.lines; ++i) {
+      pack_mask_line(layout, i / layout.lines, i % layout.lines, scale, mask + i * layout.line_size);
+    }
     if (args.mask_grad) clear(sum + units.begin * layout.size, units.size() * layout.size);
-    work(FilterTask{task, share(args.batch, batch_parts, task / unit_parts), units, mask, mask_scale, sum});
+    work(FilterTask{task, share(args.batch, batch_parts, task / unit_parts), units, mask, scale, sum});
   });
   if (args.mask_grad) sum_mask_grad(layout, runtime, threads, sums, batch_parts);
 }

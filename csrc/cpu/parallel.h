@@ -34,15 +34,21 @@ T* allocate(Runtime& runtime, Index count) {
   return static_cast<T*>(runtime.allocate(count * sizeof(T)));
 }
 
-// A private array of `count` elements for each task, each on cache lines of its own.
+// A private array of `count` elements for each task. Separate cache lines are not enough: a core's prefetcher runs
+// several strides past the end of its array, and would keep taking the next task's lines away. So an untouched gap
+// follows each array.
 template <class T>
 class PerTask {
  public:
   PerTask(Runtime& runtime, Index tasks, Index count)
-      : bytes_(round_up(count * sizeof(T), 64)), memory_(allocate<char>(runtime, tasks * bytes_)) {}
+      : bytes_(with_gap(round_up(count * sizeof(T), 64))), memory_(allocate<char>(runtime, tasks * bytes_)) {}
   T* operator[](Index task) const { return reinterpret_cast<T*>(memory_ + task * bytes_); }
 
  private:
+  static Index with_gap(Index bytes) {
+    return kExactScratch || bytes == 0 ? bytes : bytes + min<Index>(4 * bytes + (8 << 10), 512 << 10);
+  }
+
   Index bytes_;
   char* memory_;
 };

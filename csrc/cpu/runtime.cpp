@@ -1,3 +1,4 @@
+#include <algorithm>
 #include <memory>
 #include <new>
 #include <stdexcept>
@@ -23,11 +24,7 @@ struct Block {
 thread_local std::vector<Block> blocks;
 thread_local std::vector<std::shared_ptr<const FftPlan>> plans_in_use;
 
-#ifdef __SANITIZE_ADDRESS__
-constexpr Index kKeptBytes = 0;  // exact sizes, so that the sanitizer sees every overrun
-#else
-constexpr Index kKeptBytes = Index{64} << 20;
-#endif
+Index most_kept_bytes(Index threads) { return kExactScratch ? 0 : std::max<Index>(64, 8 * threads) << 20; }
 
 }  // namespace
 
@@ -37,7 +34,7 @@ Runtime::~Runtime() {
   plans_in_use.clear();
   Index total = 0;
   for (const Block& block : blocks) total += block.bytes;
-  if (total > kKeptBytes) blocks.clear();
+  if (total > most_kept_bytes(threads)) blocks.clear();
 }
 
 void* Runtime::allocate(Index bytes) {
