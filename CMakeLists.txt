@@ -23,7 +23,7 @@ endif()
 function(add_kernels isa)
   add_library(kernels_${isa} OBJECT
     csrc/cpu/fft.cpp csrc/cpu/filter_layout.cpp csrc/cpu/spectral_filter.cpp csrc/cpu/augment.cpp
-    csrc/cpu/folded_layout.cpp csrc/cpu/folded_filter.cpp
+    csrc/cpu/folded_layout.cpp csrc/cpu/folded_filter.cpp csrc/cpu/short_grid.cpp
     csrc/cpu/eigh.cpp csrc/cpu/low_rank_project.cpp csrc/cpu/bilinear.cpp)
   target_compile_definitions(kernels_${isa} PRIVATE FREQDG_ISA=${isa})
   target_compile_options(kernels_${isa} PRIVATE

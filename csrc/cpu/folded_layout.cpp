@@ -52,10 +52,10 @@ FREQDG_INLINE void for_each_block(Complex* packed, Index count, F change) {
 
 }  // namespace
 
-// Narrow planes are faster through square transposes.
+// Packing the mask needs half a vector of folds, which 128 columns are at 16 lanes.
 bool FoldedLayout::suits(const FilterArgs& args) {
   const bool codelets_only = with_codelet(args.height_plan->stages[0].radix, [](auto) {});  // large primes come first
-  return args.channels == 1 && args.width % (2 * kLanes) == 0 && codelets_only && args.width >= 192;
+  return args.channels == 1 && args.width % (2 * kLanes) == 0 && codelets_only && args.width >= 128;
 }
 
 void pack_mask_line(const FoldedLayout& layout, Index unit, Index line, float scale, Complex* packed) {

@@ -8,6 +8,7 @@
 #include "fft.h"
 #include "filter_layout.h"
 #include "parallel.h"
+#include "short_grid.h"
 
 namespace freqdg::FREQDG_ISA {
 
@@ -21,10 +22,10 @@ class HeightPass {
         plan_(*layout.args.height_plan),
         height_(layout.args.height),
         width_(layout.args.width),
-        row_stride_(width_ * layout.args.channels),
-        column_stride_(layout.grid ? layout.args.channels : kLanes),
         columns_(layout.grid ? width_ : ceil_div(width_, kLanes)),
-        ahead_(2 * (bundle_size >= 4 ? kLanes : column_stride_)),
+        strides_{width_ * layout.args.channels, layout.grid ? layout.args.channels : kLanes,
+                 2 * (layout.grid && bundle_size < 4 ? layout.args.channels : kLanes)},
+        short_(layout.grid ? height_ : 0),
         strip_(strip),
         spare_(spare) {}
 
@@ -38,8 +39,8 @@ class HeightPass {
   void inverse(const Complex* spectra, Range bundle, float scale, T* data) const {
     for_each_strip(bundle, [&](Index column, Index offset, Index spectrum, Index first, Index second) FREQDG_LAMBDA {
       const bool whole = second >= kLanes;
-      if (whole && in_registers([&](auto h) { short_inverse<h>(spectra + spectrum + column, scale, data + offset); })) {
-        return;
+      if (whole && short_.inverse) {
+        return short_.inverse(spectra + spectrum + column, width_, scale, data + offset, strides_);
       }
       layout_.grid ? tangle_grid(spectra + spectrum, column) : tangle_plane(spectra + spectrum, column, data + offset);
       inverse_fft(plan_, strip_, spare_);
@@ -57,55 +58,41 @@ class HeightPass {
       for (Index unit = 0; unit < bundle.size(); ++unit) {
         const Index first = layout_.grid ? channels - unit * kLanes : width_ - column * kLanes;
         const Index second = !layout_.grid ? first - kLanes : column + 1 < columns_ ? first : 0;
-        body(column, column * column_stride_ + unit * kLanes, unit * layout_.size, first, second);
+        body(column, column * strides_.column + unit * kLanes, unit * layout_.size, first, second);
       }
     }
-  }
-
-  // The usual small grids go from load to untangle without touching memory. body(height as a constant)
-  template <class F>
-  FREQDG_INLINE bool in_registers(F body) const {
-    if (!layout_.grid || (height_ != 7 && height_ != 14)) return false;
-    height_ == 7 ? body(Constant<7>{}) : body(Constant<14>{});
-    return true;
   }
 
   __attribute__((noinline)) Ints scaled_forward(const T* data, Range bundle, float scale, Complex* spectra) const {
     Ints top{};
     for_each_strip(bundle, [&](Index column, Index offset, Index spectrum, Index first, Index second) FREQDG_LAMBDA {
       const bool whole = second >= kLanes;
-      const auto fused = [&](auto h) {
-        top = max(top, short_forward<h>(data + offset, scale, spectra + spectrum + column));
-      };
-      if (whole && in_registers(fused)) return;
+      if (whole && short_.forward) {
+        top = max(top, short_.forward(data + offset, strides_, scale, spectra + spectrum + column, width_));
+        return;
+      }
       top = max(top, whole ? load_strip<true>(data + offset, scale, first, second)
                            : load_strip<false>(data + offset, scale, first, second));
       fft(plan_, strip_, spare_);
       layout_.grid ? untangle_grid(column, spectra + spectrum)
-                   : untangle_plane(column, spectra + spectrum, data + offset + ahead_);
+                   : untangle_plane(column, spectra + spectrum, data + offset + strides_.ahead);
     });
     return top;
-  }
-
-  // A strip crosses more rows than the hardware prefetcher follows, so each one fetches for a later strip.
-  FREQDG_INLINE static void prefetch(const T* row, Index column_stride) {
-    __builtin_prefetch(row);
-    __builtin_prefetch(row + column_stride);
   }
 
   // A plane's rows are fetched a few at a time between transposes, which hide the wait.
   FREQDG_INLINE void prefetch_rows(const T* strip, Index batch) const {
     const Index first = batch * kLanes / 2, end = min(first + kLanes / 2, height_);
-    for (Index h = first; h < end; ++h) prefetch(strip + h * row_stride_, kLanes);
+    for (Index h = first; h < end; ++h) prefetch_columns(strip + h * strides_.row, kLanes);
   }
 
   template <bool Whole>
   __attribute__((noinline)) Ints load_strip(const T* from, float scale, Index first, Index second) const {
-    const Index row_stride = row_stride_, column_stride = column_stride_, ahead = ahead_;
+    const auto [row_stride, column_stride, ahead] = strides_;
     const bool grid = layout_.grid;
     Ints top{};
     for (Complex *z = strip_, *end = z + height_; z < end; ++z, from += row_stride) {
-      if (grid) prefetch(from + ahead, column_stride);
+      if (grid) prefetch_columns(from + ahead, column_stride);
       const Floats a = read(from, Whole ? kLanes : first), b = read(from + column_stride, Whole ? kLanes : second);
       top = max(top, larger_magnitude((Ints)abs(a), b));
       z->re = a * scale;
@@ -116,44 +103,13 @@ class HeightPass {
 
   template <bool Whole>
   __attribute__((noinline)) void store_strip(T* to, float scale, Index first, Index second) const {
-    const Index row_stride = row_stride_, column_stride = column_stride_, ahead = ahead_;
+    const auto [row_stride, column_stride, ahead] = strides_;
     const bool grid = layout_.grid;
     for (const Complex *z = strip_, *end = z + height_; z < end; ++z, to += row_stride) {
-      if (grid) prefetch(to + ahead, column_stride);
+      if (grid) prefetch_columns(to + ahead, column_stride);
       write(to, z->re * scale, Whole ? kLanes : first);
       write(to + column_stride, z->im * scale, Whole ? kLanes : second);
     }
-  }
-
-  template <int H>
-  __attribute__((noinline)) Ints short_forward(const T* from, float scale, Complex* to) const {
-    Complex z[H];
-    Ints top{};
-    unroll<H>([&](auto h) FREQDG_LAMBDA {
-      prefetch(from + ahead_, column_stride_);
-      const Floats a = read(from), b = read(from + column_stride_);
-      top = max(top, larger_magnitude((Ints)abs(a), b));
-      z[h] = {a * scale, b * scale};
-      from += row_stride_;
-    });
-    dft(z);
-    unroll<H / 2 + 1>([&](auto k) FREQDG_LAMBDA { untangle(z[k], z[(H - k) % H], to + k * width_, true); });
-    return top;
-  }
-
-  template <int H>
-  __attribute__((noinline)) void short_inverse(const Complex* from, float scale, T* to) const {
-    const Index row_stride = row_stride_, column_stride = column_stride_, ahead = ahead_;
-    Complex z[H];
-    unroll<H / 2 + 1>([&](auto k)
-                          FREQDG_LAMBDA { tangle(from[k * width_], from[k * width_ + 1], z[k], z[(H - k) % H]); });
-    inverse_dft(z);
-    unroll<H>([&](auto h) FREQDG_LAMBDA {
-      prefetch(to + ahead, column_stride);
-      write(to, z[h].re * scale);
-      write(to + column_stride, z[h].im * scale);
-      to += row_stride;
-    });
   }
 
   Complex& at(Index k) const { return strip_[plan_.position[k]]; }
@@ -216,7 +172,9 @@ class HeightPass {
 
   const FilterLayout& layout_;
   const FftPlan& plan_;
-  const Index height_, width_, row_stride_, column_stride_, columns_, ahead_;
+  const Index height_, width_, columns_;
+  const StripStrides strides_;
+  const ShortGrid<T> short_;
   Complex *const strip_, *const spare_;
 };
 

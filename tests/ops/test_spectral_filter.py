@@ -48,6 +48,14 @@ def test_odd_prime_and_unit_lengths(target, size, channels):
     check(target, (2, *size, *channels), (size[0], size[1] // 2 + 1, *channels), (1, 2))
 
 
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("height", [7, 8, 12, 14, 16])
+def test_grid_heights_that_the_cpu_keeps_in_registers(target, height, dtype):
+    if not target.isa:
+        pytest.skip("these are the CPU kernel's codelets")
+    check(target, (2, height, 5, 83), (height, 3, 83), (1, 2), dtype)  # with a last column and channels left over
+
+
 @pytest.mark.parametrize("size", [(197, 6), (3, 1009), (143, 74), (4, 2048)], ids=str)
 def test_any_length_is_right_or_declined_with_its_reason(target, size):
     if target.backend == "triton" and size[1] != 6:

@@ -1,4 +1,4 @@
-"""The CPU filter's folded layout, which takes planes at least 192 wide and a whole, even number of vectors."""
+"""The CPU filter's folded layout, which takes planes at least 128 wide and a whole, even number of vectors."""
 
 import pytest
 import torch
@@ -20,8 +20,8 @@ def planes(*shape, groups=()):
     return torch.randn(shape), torch.randn(*groups, shape[-2], shape[-1] // 2 + 1, 2)
 
 
-# The widths leave 2 folds over a block on each instruction set, and 352 has a prime with no codelet.
-@pytest.mark.parametrize("width", [192, 200, 208, 224, 352])
+# The narrowest; some that leave 2 folds over a block, on each instruction set; and 352 has a prime with no codelet.
+@pytest.mark.parametrize("width", [128, 160, 200, 208, 224, 352])
 def test_heights_of_one_two_and_three_passes(width):
     for height in (1, 2, 3, 7, 12, 14, 15, 22, 49, 50, 64, 125, 224):
         assert_matches(spectral_filter, oracles.spectral_filter, planes(2, height, width))
