@@ -14,7 +14,7 @@ struct Plan {
       : tiles_a(ceil_div(args.channels_a, kTile)),
         tiles_b(ceil_div(args.channels_b, kTile)),
         features(args.channels_a * args.channels_b),
-        operand(args.positions * kTile),
+        operand(TileProducts::operand_size(args)),
         by_batch(args.classes * features <= args.batch * (args.channels_a + args.channels_b) * args.positions),
         panel(min<Index>(tiles_b, by_batch ? 8 : 4)) {
     constexpr Index kSlabFloats = Index{2} << 20;
@@ -34,7 +34,7 @@ class Worker {
   static Index scratch_size(const BilinearArgs& args, const Plan& plan) {
     const Index copies = args.grad ? 2 : 1;
     return copies * plan.slab * (plan.panel + 1) * plan.operand + (plan.slab + 1) * kTileStride +
-           TileProducts::kScratch + ClassProducts::scratch_size(args);
+           TileProducts::scratch_size(args) + ClassProducts::scratch_size(args, plan.slab);
   }
 
   Worker(const BilinearArgs& args, const Plan& plan, const Sample* samples, float* scratch)
@@ -42,8 +42,8 @@ class Worker {
         plan_(plan),
         samples_(samples),
         products_(args, scratch),
-        classes_(args, products_.ahead, scratch + TileProducts::kScratch) {
-    scratch += TileProducts::kScratch + ClassProducts::scratch_size(args);
+        classes_(args, products_.ahead, scratch + TileProducts::scratch_size(args)) {
+    scratch += TileProducts::scratch_size(args) + ClassProducts::scratch_size(args, plan.slab);
     const auto take = [&](Index count) { return (scratch += count) - count; };
     y_ = take(plan.slab * kTileStride);
     m_ = take(kTileStride);
@@ -105,8 +105,8 @@ class Worker {
   bool input_grads() const { return args_.a_grad || args_.b_grad; }
 
   void expect_operands(const float* first, const float* second) {
-    products_.ahead.add(first, min<Index>(args_.positions, 128), kTile);
-    products_.ahead.add(second, min<Index>(args_.positions, 128), kTile);
+    products_.ahead.add(first, min<Index>(plan_.operand / kTile, 128), kTile);
+    products_.ahead.add(second, min<Index>(plan_.operand / kTile, 128), kTile);
   }
 
   void sample_backward(const Sample& sample, const float* a, const float* b, float* y, float* a_grad, float* b_grad) {
@@ -115,7 +115,7 @@ class Worker {
       signed_root(m_, sample.eps, y);
       return;
     }
-    if (sample.cancels) refine_cancelled(args_.positions, a, b, m_);
+    if (sample.cancels) products_.refine(a, b, m_);
     signed_root_backward(sample, m_, y);
     if (args_.b_grad) products_.add_b_grad(a, m_, b_grad);
     if (args_.a_grad) products_.add_a_grad(b, m_, a_grad);
@@ -124,7 +124,7 @@ class Worker {
   void pack(const void* data, Index channels, float Sample::* scale, Range slab, Index tile, float* packed,
             float* gradient) const {
     for (Index i = slab.begin; i < slab.end; ++i) {
-      pack_channels(args_, data, channels, i, tile, samples_[i].*scale, packed + (i - slab.begin) * plan_.operand);
+      products_.pack(data, channels, i, tile, samples_[i].*scale, packed + (i - slab.begin) * plan_.operand);
     }
     if (gradient) clear(gradient, slab.size() * plan_.operand);
   }

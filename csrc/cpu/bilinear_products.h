@@ -1,5 +1,7 @@
-// The three products of one bilinear tile: m = a^T b, and the gradients of a and b. Operands are packed,
-// [positions, kTile]. bfloat16 inputs take paired products where those are faster (see gemm.h).
+// The three products of one bilinear tile: m = a^T b, and the gradients of a and b.
+//
+// Operands and their gradients are packed, [positions, kTile]. For paired products (see gemm.h) an operand is instead
+// its pairs of positions, for m, followed in the backward by its pairs of channels, for the gradients.
 #pragma once
 
 #include "bilinear_tile.h"
@@ -9,30 +11,45 @@ namespace freqdg::FREQDG_ISA {
 
 class TileProducts {
  public:
-  static constexpr Index kScratch = 2 * kTileSize;
+  static Index scratch_size(const BilinearArgs& args) {
+    return 2 * kTileSize + (takes_pairs(args) ? 2 * args.positions * kTile : 0);
+  }
+  // In the backward, a gradient fits too.
+  static Index operand_size(const BilinearArgs& args) {
+    return (takes_pairs(args) ? (args.grad ? 2 : 1) * ceil_div(args.positions, 2) : args.positions) * kTile;
+  }
 
   TileProducts(const BilinearArgs& args, float* scratch)
-      : positions_(args.positions),
-        paired_(args.dtype == Dtype::kBFloat16 && has_paired_products()),
+      : args_(args),
+        positions_(args.positions),
+        paired_(takes_pairs(args)),
+        depth_(paired_ ? ceil_div(positions_, 2) : positions_),
         left_(scratch),
-        right_(scratch + kTileSize) {}
+        right_(scratch + kTileSize),
+        plain_(scratch + 2 * kTileSize) {}
+
+  void pack(const void* data, Index channels, Index sample, Index tile, float scale, float* operand) const {
+    pack_channels(args_, data, channels, sample, tile, scale, paired_ ? plain_ : operand);
+    if (!paired_) return;
+    pair_rows(plain_, positions_, kTile, operand);
+    if (args_.grad) pair_columns(plain_, positions_, operand + depth_ * kTile);
+  }
 
   void outer(const float* a, const float* b, float* m) {
-    for (Index p = 0; p < positions_; p += kBlock) {
-      const Index count = min(kBlock, positions_ - p);
-      if (paired_) {
-        pair_rows(a + p * kTile, count, left_);
-        pair_rows(b + p * kTile, count, right_);
-        gemm<float, true>(kTile, kTile, (count + 1) / 2, {left_, 1, kTile}, right_, kTile, m, kTile, p > 0, &ahead);
-      } else {
-        gemm<float>(kTile, kTile, count, {a + p * kTile, 1, kTile}, b + p * kTile, kTile, m, kTile, p > 0, &ahead);
-      }
+    for (Index p = 0; p < depth_; p += kBlock) {
+      gemm(paired_, kTile, kTile, min(kBlock, depth_ - p), {a + p * kTile, 1, kTile}, b + p * kTile, kTile, m, kTile,
+           p > 0, &ahead);
     }
+  }
+
+  void refine(const float* a, const float* b, float* m) const {
+    if (paired_) a = unpaired(a, plain_), b = unpaired(b, plain_ + positions_ * kTile);
+    refine_cancelled(positions_, a, b, m);
   }
 
   // b_grad += a m_grad
   void add_b_grad(const float* a, const float* m_grad, float* b_grad) {
-    if (paired_) pair_rows(m_grad, kTile, right_);
+    if (paired_) pair_rows(m_grad, kTile, kTile, right_);
     add_product(a, paired_ ? right_ : m_grad, b_grad);
   }
 
@@ -49,18 +66,22 @@ class TileProducts {
   static constexpr Index kHalf = kTile / 2;
   static constexpr Index kBlock = 96;  // long sums go in blocks, for the cache and against rounding error
 
-  // Any pairing does if both operands share it. Each index goes with the one half the length further on, which
-  // needs no shuffle.
-  static void pair_rows(const float* from, Index rows, float* to) {
-    const Index half = (rows + 1) / 2 * kTile;
-    for (Index i = 0; i < half; i += kLanes) {
-      store(to + i, paired(load(from + i), half + i < rows * kTile ? load(from + half + i) : Floats{}));
-    }
-  }
   static void pair_columns(const float* from, Index rows, float* to) {
     for (Index i = 0; i < rows; ++i, from += kTile, to += kHalf) {
       for (Index j = 0; j < kHalf; j += kLanes) store(to + j, paired(load(from + j), load(from + kHalf + j)));
     }
+  }
+
+  const float* unpaired(const float* operand, float* plain) const {
+    const float* from = operand + depth_ * kTile;
+    for (float* to = plain; to < plain + positions_ * kTile; from += kHalf, to += kTile) {
+      for (Index j = 0; j < kHalf; j += kLanes) {
+        const Bits pairs = (Bits)load(from + j);
+        store(to + j, (Floats)(pairs << 16));
+        store(to + kHalf + j, (Floats)(pairs & 0xffff0000u));
+      }
+    }
+    return plain;
   }
 
   void transpose_into_right(const float* from, Index columns) const {
@@ -76,18 +97,16 @@ class TileProducts {
   }
 
   void add_product(const float* operand, const float* tile, float* total) {
-    if (!paired_)
-      return gemm<float>(positions_, kTile, kTile, {operand, kTile, 1}, tile, kTile, total, kTile, true, &ahead);
-    for (Index p = 0; p < positions_; p += kBlock) {
-      const Index count = min(kBlock, positions_ - p);
-      pair_columns(operand + p * kTile, count, left_);
-      gemm<float, true>(count, kTile, kHalf, {left_, kHalf, 1}, tile, kTile, total + p * kTile, kTile, true, &ahead);
-    }
+    const Index depth = paired_ ? kHalf : kTile;
+    const float* channels = paired_ ? operand + depth_ * kTile : operand;
+    gemm(paired_, positions_, kTile, depth, {channels, depth, 1}, tile, kTile, total, kTile, true, &ahead);
   }
 
+  const BilinearArgs& args_;
   const Index positions_;
   const bool paired_;
-  float *const left_, *const right_;
+  const Index depth_;
+  float *const left_, *const right_, *const plain_;
 };
 
 }  // namespace freqdg::FREQDG_ISA

@@ -6,12 +6,25 @@
 #pragma once
 
 #include "convert.h"
+#include "gemm.h"
 
 namespace freqdg::FREQDG_ISA {
 
 constexpr Index kTile = 64;
 constexpr Index kTileSize = kTile * kTile;
 constexpr Index kTileStride = kTileSize + kTile;  // between stacked tiles: off the cache's 4 KiB period
+
+inline bool takes_pairs(const BilinearArgs& args) { return args.dtype == Dtype::kBFloat16 && has_paired_products(); }
+
+// Leaves (rows + 1) / 2 rows of pairs. Rows are kTile long and lie `stride` apart, and `to` may be `from`.
+inline void pair_rows(const float* from, Index rows, Index stride, float* to) {
+  const Index half = (rows + 1) / 2;
+  for (Index i = 0; i < half; ++i, from += stride, to += stride) {
+    for (Index j = 0; j < kTile; j += kLanes) {
+      store(to + j, paired(load(from + j), half + i < rows ? load(from + half * stride + j) : Floats{}));
+    }
+  }
+}
 
 struct Sample {
   float scale_a, scale_b, eps;

@@ -58,8 +58,11 @@ inline bool has_paired_products() { return __builtin_cpu_supports("avx512bf16") 
 constexpr bool has_paired_products() { return false; }
 #endif
 
+// Any pairing does if both operands share it. Each index goes with the one half the length further on, which needs no
+// shuffle. Rounding up must not carry a finite number to infinity, nor a NaN out of its payload.
 FREQDG_INLINE Floats paired(Floats first, Floats second) {
-  return (Floats)(((Bits)first + 0x8000u) >> 16 | (((Bits)second + 0x8000u) & 0xffff0000u));
+  const auto rounded = [](Floats x) FREQDG_LAMBDA { return abs(x) < 0x1.fep127f ? (Bits)x + 0x8000u : (Bits)x; };
+  return (Floats)(rounded(first) >> 16 | (rounded(second) & 0xffff0000u));
 }
 
 template <bool Paired, class V>
@@ -112,6 +115,12 @@ void gemm(Index rows, Index columns, Index depth, Strided<T> a, const T* b, Inde
       }
     });
   }
+}
+
+inline void gemm(bool paired, Index rows, Index columns, Index depth, Strided<float> a, const float* b, Index ldb,
+                 float* c, Index ldc, bool accumulate, Lookahead* ahead) {
+  paired ? gemm<float, true>(rows, columns, depth, a, b, ldb, c, ldc, accumulate, ahead)
+         : gemm<float>(rows, columns, depth, a, b, ldb, c, ldc, accumulate, ahead);
 }
 
 }  // namespace freqdg::FREQDG_ISA

@@ -48,6 +48,27 @@ def test_sums_continue_across_slabs_panels_and_threads(target, threads, batch, c
         check(target.device, *features(batch, ca, cb, (17,)), classes)
 
 
+@pytest.mark.parametrize(("batch", "ca", "cb", "classes"), [(1, 9, 20, 25), (53, 70, 80, 24), (7, 65, 67, 131)])
+def test_bfloat16_pairs_of_classes_and_of_samples(target, threads, batch, ca, cb, classes):
+    if not target.isa:
+        pytest.skip("these are the CPU kernel's paired products")
+    for count in (1, 3):
+        threads(count)
+        check(target.device, *features(batch, ca, cb, (5,), torch.bfloat16, signed=True), classes)
+
+
+@pytest.mark.parametrize("classes", [3, 25])
+def test_rounding_to_bfloat16_loses_no_nan(target, classes):
+    if not target.isa:
+        pytest.skip("these are the CPU kernel's paired products")
+    a, b = (x.requires_grad_() for x in features(2, 6, 5, (4,), torch.bfloat16))
+    weight = torch.randn(classes, 30)
+    weight.view(torch.int32)[1, 7] = 0x7FFFFFFF  # the NaN that GPUs make; adding to its bits would give a zero
+    out = bilinear_classify(a, b, weight)
+    assert out[:, 1].isnan().all() and out[:, ::2].isfinite().all()
+    assert all(grad.isnan().any() for grad in torch.autograd.grad(out.sum(), [a, b]))
+
+
 def test_hundreds_of_classes(target):
     check(target.device, *features(3, 9, 20, (4,)), 345)
 
