@@ -95,19 +95,19 @@ void diagonalise(Index n, double* d, double* e, double* basis) {
       if (high == low) break;
       const double ratio = (d[low + 1] - d[low]) / (2 * e[low]);
       const double shift = d[low] - e[low] / (ratio + __builtin_copysign(__builtin_sqrt(ratio * ratio + 1), ratio));
-      double g = d[high] - shift, s = 1, c = 1, moved = 0;
+      // Each rotation waits for the one before. The next squared length is therefore built from the division alone,
+      // and the slower root runs beside it.
+      double g = d[high] - shift, s = 1, c = 1, s_squared = 1, moved = 0;
       for (Index i = high - 1; i >= low; --i) {
-        const double f = s * e[i], b = c * e[i], square = f * f + g * g;
-        const double r = e[i + 1] = __builtin_sqrt(square);
-        const bool turns = square > 1e-290;
-        const double inverse = r * (1 / square);  // the root and the division run side by side
-        s = turns ? f * inverse : 0;
-        c = turns ? g * inverse : 1;
-        g = d[i + 1] - moved;
-        const double t = (d[i] - g) * s + 2 * c * b;
-        moved = s * t;
-        d[i + 1] = g + moved;
-        g = c * t - b;
+        double f = s * e[i], square = s_squared * (e[i] * e[i]) + g * g;
+        const double b = c * e[i], below = d[i + 1] - moved;
+        double r = e[i + 1] = __builtin_sqrt(square);
+        if (__builtin_expect(square < 1e-100, 0)) f = 0, g = r = square = 1;  // no turn, long before f * f underflows
+        const double reciprocal = 1 / square, inverse = r * reciprocal, u = (d[i] - below) * f + 2 * g * b;
+        s = f * inverse, c = g * inverse, s_squared = (f * f) * reciprocal;
+        moved = (f * u) * reciprocal;
+        d[i + 1] = below + moved;
+        g = (g * u) * reciprocal - b;
         double *upper = basis + i * stride, *lower = upper + stride;
         for (Index j = 0; j < n; j += kWidth) {
           const Doubles x = load(upper + j), y = load(lower + j);
