@@ -9,6 +9,15 @@ namespace {
 
 constexpr Index kGroupBytes = 8 << 10;
 
+// array[i], fetching a page ahead: a large plane's mask comes from memory.
+template <class C>
+FREQDG_INLINE C& streamed(C* array, Index i) {
+  const Floats* later = reinterpret_cast<const Floats*>(array + i) + 4096 / kVectorBytes;
+  __builtin_prefetch(later);
+  if constexpr (sizeof(C) > 64) __builtin_prefetch(later + 1);
+  return array[i];
+}
+
 // The width's transform, for a group of rows whose folds fill whole blocks.
 class WidthPass {
  public:
@@ -52,7 +61,7 @@ class WidthPass {
 
   // Finishes the transform of `count` folds, masks them, and starts on the way back.
   __attribute__((noinline)) void filter(Complex* folds, const Complex* mask, Index count) const {
-    finish(folds, count, [=](Complex x, Index i) FREQDG_LAMBDA { return x * mask[i]; });
+    finish(folds, count, [=](Complex x, Index i) FREQDG_LAMBDA { return x * streamed(mask, i); });
     restart(folds, count);
   }
 
@@ -63,10 +72,11 @@ class WidthPass {
     finish(folds, count, [=](Complex g, Index i) FREQDG_LAMBDA {
       if (x_folds) {
         const Complex product = times_conjugate(g, x_folds[i]);
-        mask_grad[i].re += product.re * weight;
-        mask_grad[i].im += product.im * weight;
+        Complex& total = streamed(mask_grad, i);
+        total.re += product.re * weight;
+        total.im += product.im * weight;
       }
-      return mask ? times_conjugate(g, mask[i]) : g;
+      return mask ? times_conjugate(g, streamed(mask, i)) : g;
     });
     if (mask) restart(folds, count);
   }
