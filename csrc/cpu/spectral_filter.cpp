@@ -8,13 +8,17 @@
 namespace freqdg::FREQDG_ISA {
 namespace {
 
-constexpr Index kBundleBytes = 384 << 10;
+// Small spectra gain more from reading long runs of channels than from staying in the second-level cache.
+Index bundle_size(const FilterLayout& layout) {
+  const Index unit_bytes = layout.size * sizeof(Complex), most_bytes = unit_bytes <= 64 << 10 ? 1 << 20 : 384 << 10;
+  return min(layout.units_per_group, max<Index>(most_bytes / unit_bytes, 1));
+}
 
 template <class T>
 void run(const FilterArgs& args, Runtime& runtime) {
   const FilterLayout layout(args);
   const Index positions = args.height * args.width, sample_size = args.groups * positions * args.channels;
-  const Index most_units = min(layout.units_per_group, max<Index>(kBundleBytes / (layout.size * sizeof(Complex)), 1));
+  const Index most_units = bundle_size(layout);
   const T* source = static_cast<const T*>(args.grad ? args.grad : args.x);
 
   filter_batch(layout, runtime, [&](Index tasks) {

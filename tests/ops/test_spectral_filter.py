@@ -120,7 +120,7 @@ def test_mask_gradient_sums_a_batch_longer_than_the_grid(target, monkeypatch):
 
 
 @pytest.mark.parametrize("count", [1, 3, 7])
-@pytest.mark.parametrize("shape", [(1, 14, 14, 400), (2, 14, 14, 400), (11, 56, 56, 20)], ids=str)
+@pytest.mark.parametrize("shape", [(1, 14, 14, 1200), (2, 14, 14, 1200), (11, 56, 56, 20)], ids=str)
 def test_any_thread_count(threads, count, shape):
     threads(count)
     inputs = [torch.randn(shape), torch.randn(shape[1], shape[2] // 2 + 1, shape[3], 2)]
