@@ -33,6 +33,11 @@ def _fastest_peer(times: dict[str, list[float]]) -> tuple[str, float]:
     return name, times[name][1]
 
 
+def _eager(figures: Row) -> Any:
+    """Eager PyTorch's figure, or None if it was left out."""
+    return figures.get("eager") or figures.get("svd")
+
+
 def _floor_ms(work: Row, dtype: str, limits: dict[str, float]) -> float:
     return max(work["bytes"] / limits["bandwidth"], work["operations"] / limits.get(dtype, limits["float32"])) / 1e6
 
@@ -42,7 +47,7 @@ def _op_table(record: Row, direction: str, clock: str) -> str:
     for row in record["ops"].values():
         times = row[direction][clock]
         (low, ours, high), (peer, theirs) = times[OURS], _fastest_peer(times)
-        plain = times.get("eager") or times.get("svd")
+        plain = _eager(times)
         share = _floor_ms(row[direction], row["dtype"], record["limits"]) / ours
         rows.append(
             [
@@ -86,7 +91,7 @@ def _memory_table(record: Row) -> str:
     rows = []
     for row in record["ops"].values():
         peaks = row["peak_mib"]
-        leanest, plain = min(peaks.keys() - {OURS}, key=peaks.get), peaks.get("eager") or peaks.get("svd")
+        leanest, plain = min(peaks.keys() - {OURS}, key=peaks.get), _eager(peaks)
         cells = [f"{row['gradient_mib']:.0f}", f"{peaks[OURS]:.0f}", f"{plain:.0f}" if plain else "-"]
         rows.append([f"`{row['case']}`", row["dtype"], *cells, f"{leanest}, {peaks[leanest]:.0f}"])
     return _table("case | dtype | the gradients | freqdg | eager | leanest peer", rows)
@@ -109,7 +114,9 @@ def _scaling(record: Row, stem: str) -> str:
         axes.set(title=name, xlabel="GFLOP", ylabel="ms")
         axes.tick_params(which="minor", labelbottom=False, labelleft=False)
         memory = [point["peak_mib"][OURS] for point in points]
+        eager = [_eager(point["both"]["ms"]) for point in points]
         growth = [f"{values[-1] / values[-3]:.1f}×" for values in (work, ours, memory)]
+        growth.append(f"{eager[-1][1] / eager[-3][1]:.1f}×" if eager[-1] and eager[-3] else "-")
         least = [min(point["both"]["ms"]["reference"][1] / t for point, t in zip(points, ours, strict=True))]
         least.append(min(p / t for p, t in zip(peers, ours, strict=True)))
         rows.append(
@@ -123,7 +130,8 @@ def _scaling(record: Row, stem: str) -> str:
     figure.axes[0].legend()
     figure.savefig(PAGE.parent / "images" / f"{stem}.png", dpi=80)
     header = (
-        "sweep | range | work grows | time grows | memory grows | least ratio to the reference | to the fastest peer"
+        "sweep | range | work grows | time grows | memory grows | eager's time grows | least ratio to the reference | "
+        "to the fastest peer"
     )
     return f"![Time against work](images/{stem}.png)\n\n{_table(header, rows)}"
 

@@ -62,6 +62,14 @@ def test_full_size_images_match_however_threads_divide_them(target, threads, op)
 
 
 @pytest.mark.parametrize("op", OPS)
+def test_only_the_reference_calls_torch_fft(target, op, monkeypatch):
+    given, calls, rfft2 = arguments(op, (1, 1, 6, 8)), [], torch.fft.rfft2
+    monkeypatch.setattr(torch.fft, "rfft2", lambda x: calls.append(x) or rfft2(x))
+    run(op, given, target.device)
+    assert bool(calls) == (target.backend == "reference")
+
+
+@pytest.mark.parametrize("op", OPS)
 def test_a_black_image_has_phase_zero(target, op):
     images, *rest = arguments(op, (1, 1, 8, 10))
     given = [torch.zeros_like(images), *rest]
