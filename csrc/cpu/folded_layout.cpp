@@ -5,6 +5,8 @@ namespace {
 
 constexpr int kHalf = kLanes / 2;  // the complex numbers in one vector of the user's mask
 constexpr int kNyquistLane = lane_with(kHalf);
+constexpr Index kNarrowest = 128;
+static_assert(kNarrowest / kLanes >= kHalf, "for_each_square needs at least kHalf folds");
 
 template <int... I>
 FREQDG_INLINE Floats reversed_conjugates(Floats x, std::integer_sequence<int, I...>) {
@@ -52,10 +54,9 @@ FREQDG_INLINE void for_each_block(Complex* packed, Index count, F change) {
 
 }  // namespace
 
-// Packing the mask needs half a vector of folds, which 128 columns are at 16 lanes.
 bool FoldedLayout::suits(const FilterArgs& args) {
   const bool codelets_only = with_codelet(args.height_plan->stages[0].radix, [](auto) {});  // large primes come first
-  return args.channels == 1 && args.width % (2 * kLanes) == 0 && codelets_only && args.width >= 128;
+  return args.channels == 1 && args.width % (2 * kLanes) == 0 && codelets_only && args.width >= kNarrowest;
 }
 
 void pack_mask_line(const FoldedLayout& layout, Index unit, Index line, float scale, Complex* packed) {
