@@ -16,7 +16,11 @@ demo: setup
 	$(BIN)/freqdg train --method ffdi
 	$(BIN)/freqdg train --method famlp
 
-test: setup
+# The tests also compile the kernels with the oldest supported Triton, which exists only for Linux.
+build/oldest-triton: | $(INSTALLED)
+	$(BIN)/python -m pip install -q --no-deps --no-compile --target $@ "triton==3.6.0; sys_platform == 'linux'"
+
+test: setup build/oldest-triton
 	$(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist worksteal
 
 lint: setup

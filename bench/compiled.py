@@ -57,8 +57,8 @@ def _bilinear(batch: int, channels: int, positions: int, classes: int = 0) -> Ca
     return Call(name, "bilinear", (*[(batch, channels, positions)] * 2, *weight), (1e-6,))
 
 
-def _augmentations(batch: int, side: int) -> tuple[Call, Call]:
-    images, field = (batch, 3, side, side), (batch, side, side // 2 + 1)
+def _augmentations(batch: int, height: int, width: int) -> tuple[Call, Call]:
+    images, field = (batch, 3, height, width), (batch, height, width // 2 + 1)
     return (
         Call(
             f"amplitude mix {list(images)}", "augment", (images, images, (batch,), (batch,)), function="amplitude_mix"
@@ -71,7 +71,7 @@ USUAL = (
     _filter("[64, 196, 768]", 64, 196, 768),
     _filter("[256, 14, 14, 384]", 256, 14, 14, 384),
     _filter("[48, 3, 224, 224]", 144, 224, 224),
-    *_augmentations(48, 224),
+    *_augmentations(48, 224, 224),
     _projection(16, 32, 8),
     _projection(64, 64, 16),
     _bilinear(48, 512, 49),
@@ -89,7 +89,8 @@ OTHERS = (
     _filter("[8, 7, 7]", 8, 7, 7),
     _filter("[8, 16, 16]", 8, 16, 16),
     _filter("[8, 20, 62]", 8, 20, 62),
-    *_augmentations(128, 32),
+    *_augmentations(128, 32, 32),
+    *_augmentations(3, 6, 40),
     _projection(16, 16, 4, complex=False),
     _projection(16, 32, 8, complex=False),
     _projection(16, 128, 32, complex=False),
@@ -114,6 +115,7 @@ class Launch:
     shared_bytes: int
     tensor_core: dict[str, int]
     tensor_bytes: int  # of the tensors passed: each read or written at least once
+    hazards: list[str]
 
 
 class _AbsentGpu:
@@ -157,6 +159,16 @@ def _inspect(kernel: Any) -> tuple[int, int, dict[str, int]]:
     return int(resources["REG"]), int(resources["STACK"]), {name: n for name, n in counts.items() if n}
 
 
+def _hazards(kernel: Any) -> list[str]:
+    """Packed 16-bit integer instructions, which ptxas can miscompile, and the divisions of tensors that LLVM turns
+    into them at some shapes: those by anything but a power of two."""
+    source = kernel.asm["ttir"]
+    constants = dict(re.findall(r"(%\S+) = arith.constant dense<(\d+)>", source))
+    divisions = re.findall(r"arith\.((?:rem|div)[su]i) %\S+, (%\S+) : tensor", source)
+    found = {name for name, divisor in divisions if int(constants.get(divisor, 0)).bit_count() != 1}
+    return sorted(found | set(re.findall(r"\b[\w.]+\.[su]16x2", kernel.asm["ptx"])))
+
+
 def compile_call(call: Call, dtype: torch.dtype, arch: int) -> Iterator[Launch]:
     module, count = dispatch.implementation("triton", call.module), len(call.shapes)
     dtypes = [torch.complex64 if call.complex else dtype, dtype if call.shapes[:1] == call.shapes[1:2] else None]
@@ -175,6 +187,7 @@ def compile_call(call: Call, dtype: torch.dtype, arch: int) -> Iterator[Launch]:
             yield Launch(
                 call.name, str(dtype).removeprefix("torch."), direction, kernel.name, programs,
                 kernel.metadata.num_warps, registers, spills, kernel.metadata.shared, tensor_core, size,
+                _hazards(kernel),
             )  # fmt: skip
 
 

@@ -10,7 +10,7 @@ import triton.language as tl
 from torch import Tensor
 
 from .common import on_device_of
-from .dft import multiply
+from .dft import is_own_mirror, mirror, multiply
 from .passes import Passes, beyond_limits, line_layout, line_spectrum, line_tables, store_line
 
 _PRECISION = tl.constexpr("tf32x3")
@@ -59,8 +59,8 @@ def _noise_at(
     """(factor, shift, whether they act on the amplitude). A frequency past the half takes its mirror image's."""
     mirrored, column = 2 * w > W, tl.minimum(w, W - w)
     low = (h <= radius) & (column <= radius)
-    used = exists & (low | (2 * h % H != 0) | (2 * w % W != 0))  # a real value has no phase to move
-    at = tl.where(mirrored, (H - h) % H, h) * (W // 2 + 1) + column
+    used = exists & (low | ~(is_own_mirror(h, H) & is_own_mirror(w, W)))  # a real value has no phase to move
+    at = tl.where(mirrored, mirror(h, H), h) * (W // 2 + 1) + column
     return tl.load(factor + at, used, 1.0), tl.load(shift + at, used, 0.0) * tl.where(mirrored & ~low, -1.0, 1.0), low
 
 
@@ -79,7 +79,7 @@ def _edit_lines(
     h = (tl.program_id(0) % BLOCKS * LINES + tl.arange(0, LINES))[:, None, None]
     offsets, inside, w, in_spectrum = line_layout(h, 0, H, 1, N1, N2, BLOCK_1, BLOCK_2)
     first_table, second_table, twiddle_re, twiddle_im = line_tables(N1, N2, BLOCK_1, BLOCK_2)
-    gain = tl.where(2 * h % H == 0, SCALE / (H * W), 2 * SCALE / (H * W))  # what the inverse's tables leave out
+    gain = tl.where(is_own_mirror(h, H), SCALE / (H * W), 2 * SCALE / (H * W))  # what the inverse's tables leave out
     if others is None:
         fields = image * (H * (W // 2 + 1))
         times, plus, low = _noise_at(factor + fields, shift + fields, h, w, in_spectrum, radius, H, W)

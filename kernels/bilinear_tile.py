@@ -8,7 +8,7 @@ load aligned rows without masks. Each sample is scaled as freqdg/ops/reference/b
 import triton
 import triton.language as tl
 
-from .common import dot, store
+from .common import divide, dot, store
 
 STATS = tl.constexpr(5)
 
@@ -29,7 +29,7 @@ def _pack_sample(
     tl.store(stats + 2, (tl.min(lowest) < 0).to(tl.float32))
     for start in range(0, PADDED_C * PADDED_P, BLOCK):
         index = start + tl.arange(0, BLOCK)
-        c, p = index // PADDED_P, index % PADDED_P
+        c, p = divide(index, PADDED_P)
         x = tl.load(source + c * P + p, present & (c < C) & (p < P), 0.0).to(tl.float32)
         store(packed + index, x * scale, c < PADDED_C)
 

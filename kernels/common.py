@@ -1,4 +1,4 @@
-"""What the kernels share: the precision of tensor-core products, and launch arithmetic."""
+"""What the kernels share: the precision of tensor-core products, and launch and index arithmetic."""
 
 from contextlib import AbstractContextManager
 
@@ -43,6 +43,27 @@ def split(count: int, programs: int) -> tuple[int, int]:
     """Cuts a loop of `count` steps, run by `programs` programs, to fill the GPU: (pieces, steps in each)."""
     steps = cdiv(count, cdiv(ENOUGH_PROGRAMS, programs))
     return cdiv(count, steps), steps
+
+
+@triton.constexpr_function
+def _bits(n: int) -> int:
+    return (n - 1).bit_length()
+
+
+@triton.jit
+def divide(index: tl.tensor, N: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """The quotient and remainder, for 0 <= index < 2^31.
+
+    Index tensors take `%` and `//` only by powers of two. For other divisors LLVM narrows small operands to 16 bits and
+    packs them in pairs, and ptxas 12.8 to 13.0 can drop the constant of a packed add (triton-lang/triton#11581).
+    """
+    BITS: tl.constexpr = _bits(N)
+    if N == 1 << BITS:
+        quotient = index >> BITS
+    else:
+        reciprocal = tl.full((), (1 << (31 + BITS)) // N + 1, tl.uint32)
+        quotient = (tl.umulhi(index.to(tl.uint32), reciprocal) >> (BITS - 1)).to(tl.int32)
+    return quotient, index - quotient * N
 
 
 @triton.jit

@@ -9,13 +9,26 @@ transform between two conjugations, which halves the tables held in shared memor
 import triton
 import triton.language as tl
 
-from .common import dot
+from .common import divide, dot
+
+
+@triton.jit
+def mirror(frequency: tl.tensor, N: tl.constexpr) -> tl.tensor:
+    """The negative of a frequency below N."""
+    return tl.where(frequency == 0, 0, N - frequency)
+
+
+@triton.jit
+def is_own_mirror(frequency: tl.tensor, N: tl.constexpr) -> tl.tensor:
+    """DC or Nyquist."""
+    return (frequency == 0) | (2 * frequency == N)
 
 
 @triton.jit
 def cosine(turns: tl.tensor, quarters: tl.tensor, N: tl.constexpr) -> tl.tensor:
-    """cos(2 pi turns / N + quarters pi / 2) for quarters >= -4. The reduction is in integers, so it is exact."""
-    phase = (4 * (turns % N) + (quarters + 4) * N) % (4 * N)
+    """cos(2 pi turns / N + quarters pi / 2) for quarters -1, 0 or 1. The reduction is in integers, so it is exact."""
+    phase = tl.abs(4 * divide(turns, N)[1] + quarters * N)
+    phase = tl.where(phase < 4 * N, phase, phase - 4 * N)
     x = (N - tl.minimum(phase, 4 * N - phase)).to(tl.float32) * (1.5707963267948966 / N)
     x2 = x * x  # sin(x) on [-pi / 2, pi / 2]
     series = 1 / 362880 + x2 * (-1 / 39916800 + x2 * (1 / 6227020800))

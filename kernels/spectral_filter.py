@@ -14,8 +14,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .common import cdiv, dot, on_device_of, precision_for, split, store
-from .dft import complex_table, conjugate, multiply, real_table, transform
+from .common import cdiv, divide, dot, on_device_of, precision_for, split, store
+from .dft import complex_table, conjugate, is_own_mirror, mirror, multiply, real_table, transform
 from .passes import Passes, beyond_limits, factor_block, line_layout, line_spectrum, line_tables, store_line
 
 
@@ -26,11 +26,10 @@ def _mask_at(
 ) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
     """The mask at frequency (h, w), with what the tables leave out of the inverse transform's weight."""
     HALF: tl.constexpr = W // 2 + 1
-    mirror = (W - w) % W
-    direct, mirrored = inside & (w < HALF), inside & (mirror < HALF)  # both hold for DC and Nyquist
+    direct, mirrored = inside & (w < HALF), inside & (mirror(w, W) < HALF)  # both hold for DC and Nyquist
     at = mask + ((h * HALF + w) * C + c) * 2
-    opposite = mask + (((H - h) % H * HALF + mirror) * C + c) * 2
-    weight = tl.where(direct & mirrored, 0.5 * GAIN, GAIN) * tl.where(2 * h % H == 0, 1.0, 2.0)
+    opposite = mask + ((mirror(h, H) * HALF + mirror(w, W)) * C + c) * 2
+    weight = tl.where(direct & mirrored, 0.5 * GAIN, GAIN) * tl.where(is_own_mirror(h, H), 1.0, 2.0)
     re = tl.load(at, direct, 0.0) + tl.load(opposite, mirrored, 0.0)
     im = tl.load(at + 1, direct, 0.0) - tl.load(opposite + 1, mirrored, 0.0)
     return re * weight, im * (-weight if CONJUGATE else weight)
@@ -118,7 +117,7 @@ def _width_pass(
     program = tl.program_id(0)
     group, piece = (program // BLOCKS % groups).to(tl.int64), (program // BLOCKS // groups).to(tl.int64)
     line = (program % BLOCKS * LINES + tl.arange(0, LINES))[:, None, None]
-    h, c = line // C, line % C
+    h, c = divide(line, C)
     offsets, inside, w, in_spectrum = line_layout(h, c, H, C, N1, N2, BLOCK_1, BLOCK_2)
     first_table, second_table, twiddle_re, twiddle_im = line_tables(N1, N2, BLOCK_1, BLOCK_2)
     if mask is not None:
@@ -151,13 +150,14 @@ def _fold_mask_grad(
     BLOCKS: tl.constexpr = (SIZE + BLOCK - 1) // BLOCK
     group = (tl.program_id(0) // BLOCKS).to(tl.int64)
     index = tl.program_id(0) % BLOCKS * BLOCK + tl.arange(0, BLOCK)
-    h, w, rest = index // (HALF * C * 2), index // (C * 2) % HALF, index % (C * 2)
+    frequency, rest = divide(index, C * 2)
+    h, w = divide(frequency, HALF)
     mirrored = h > H // 2
-    at = tl.where(mirrored, (H - h) * W + (W - w) % W, h * W + w) * (C * 2) + rest
+    at = tl.where(mirrored, (H - h) * W + mirror(w, W), h * W + w) * (C * 2) + rest
     total = tl.zeros((BLOCK,), tl.float32)
     for piece in range(pieces):
         total += tl.load(sums + (piece * groups + group) * ((H // 2 + 1) * W * C * 2) + at, index < SIZE, 0.0)
-    weight = tl.where(2 * w % W == 0, GAIN, 2 * GAIN) * tl.where(mirrored & (rest % 2 == 1), -1.0, 1.0)
+    weight = tl.where(is_own_mirror(w, W), GAIN, 2 * GAIN) * tl.where(mirrored & (rest % 2 == 1), -1.0, 1.0)
     tl.store(mask_grad + group * SIZE + index, total * weight, index < SIZE)
 
 

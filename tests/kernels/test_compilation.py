@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -10,37 +11,71 @@ import pytest
 
 pytest.importorskip("triton")
 
+import freqdg.kernels
+
 from bench.compiled import OTHERS, SHARED_MEMORY, USUAL
 
 ROOT = Path(__file__).parents[2]
+OLDEST_TRITON = ROOT / "build" / "oldest-triton"
 # float16 has float32's launch configurations and fewer products, so one chip shows that it compiles. sm_89 has
 # sm_80's tensor-core instructions and less shared memory, so it stands for both in float32.
 DTYPES = {80: ["bfloat16"], 89: ["bfloat16", "float32"], 90: ["bfloat16", "float32", "float16"]}
+CALLS = {call.name for call in USUAL + OTHERS}
 
 
-@pytest.fixture(scope="module")
-def launches(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("compiled")
+@pytest.fixture(params=["installed", "oldest"])
+def paths(request):
+    """What selects each Triton. They bundle different versions of LLVM and ptxas."""
+    if request.param == "installed":
+        return []
+    if not OLDEST_TRITON.exists():
+        pytest.skip("`make test` installs the oldest supported Triton")
+    return [str(OLDEST_TRITON)]
+
+
+def compile_for(arch, paths, *flags, before=""):
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    jobs = []
-    for arch in SHARED_MEMORY:
-        dtypes = DTYPES[arch]
-        command = [sys.executable, "-m", "bench.compiled", "--all", "--arch", str(arch), "--dtypes", *dtypes]
-        with (folder / str(arch)).open("w") as out:
-            jobs.append(subprocess.Popen(command, cwd=ROOT, env=environment, stdout=out))
-    assert [job.wait() for job in jobs] == [0] * len(jobs)
-    return {
-        arch: [json.loads(line) for line in (folder / str(arch)).read_text().splitlines()] for arch in SHARED_MEMORY
-    }
+    code = f"""import sys; sys.path[:0] = {paths}; sys.path.append({str(ROOT)!r}); {before}
+import triton, bench.compiled
+assert triton.__file__.startswith({paths[0] if paths else ""!r})
+bench.compiled.main()"""
+    command = [sys.executable, "-P", "-c", code, "--all", "--arch", str(arch), *flags]
+    return [json.loads(line) for line in subprocess.check_output(command, env=environment).splitlines()]
 
 
-def test_every_launch_fits_its_chip_uses_tensor_cores_and_does_not_spill_on_hopper(launches):
-    """One test, so that parallel workers do not each compile everything."""
-    for arch, compiled in launches.items():
-        assert {x["call"] for x in compiled} == {call.name for call in USUAL + OTHERS}
-        assert [x for x in compiled if x["shared_bytes"] > SHARED_MEMORY[arch]] == []
-        assert [x for x in compiled if x["registers"] * x["warps"] * 32 > 65536] == []
-        without = {x["kernel"] for x in compiled if not x["tensor_core"]}
-        assert without - {"_gram"} == {"pack", "_normalise", "_height_tables", "_fold_mask_grad", "_solve"}
-    usual = {call.name for call in USUAL}
-    assert [x for x in launches[90] if x["call"] in usual and x["spill_bytes"]] == []
+def assert_sound(launches, arch):
+    assert {x["call"] for x in launches} == CALLS
+    assert [x for x in launches if x["shared_bytes"] > SHARED_MEMORY[arch]] == []
+    assert [x for x in launches if x["registers"] * x["warps"] * 32 > 65536] == []
+    assert [x for x in launches if x["hazards"]] == []
+    without = {x["kernel"] for x in launches if not x["tensor_core"]}
+    assert without - {"_gram"} == {"pack", "_normalise", "_height_tables", "_fold_mask_grad", "_solve"}
+
+
+@pytest.mark.parametrize("arch", SHARED_MEMORY)
+def test_every_launch_fits_its_chip_uses_tensor_cores_and_has_no_hazard(arch):
+    launches = compile_for(arch, [], "--dtypes", *DTYPES[arch])
+    assert_sound(launches, arch)
+    if arch == 90:
+        assert [x for x in launches if x["call"] in {call.name for call in USUAL} and x["spill_bytes"]] == []
+
+
+@pytest.mark.parametrize("paths", ["oldest"], indirect=True)
+def test_so_does_every_launch_on_hopper_with_the_oldest_triton(paths):
+    assert_sound(compile_for(90, paths, "--dtypes", "bfloat16", "float32"), 90)
+
+
+def test_the_remainder_that_ptxas_miscompiles_is_seen_as_a_hazard(paths, tmp_path):
+    copy = shutil.copytree(Path(freqdg.kernels.__file__).parent, tmp_path / "kernels")
+    source = (copy / "dft.py").read_text()
+    for safe, unsafe in {
+        "tl.where(frequency == 0, 0, N - frequency)": "(N - frequency) % N",
+        "(frequency == 0) | (2 * frequency == N)": "2 * frequency % N == 0",
+        "tl.abs(4 * divide(turns, N)[1] + quarters * N)": "(4 * (turns % N) + (quarters + 4) * N) % (4 * N)",
+    }.items():
+        assert safe in source
+        source = source.replace(safe, unsafe)
+    (copy / "dft.py").write_text(source)
+    before = f"import freqdg.kernels; freqdg.kernels.__path__ = [{str(copy)!r}]"
+    launches = compile_for(90, paths, "--only", "noise [3, 3, 6, 40]", before=before)
+    assert {"remsi", "add.s16x2"} <= {hazard for x in launches for hazard in x["hazards"]}
