@@ -45,11 +45,13 @@ inline bool surely_safe(float squares, Index count) {
   return squares > 4 / kLargest * count && squares < kLargest;
 }
 
+// Tiny data is raised only to the edge of that range. The factor that undoes the scale also divides by the plane's
+// size, and must stay a normal number.
 inline float safe_scale(Ints magnitudes) {
   const int exponent = top_exponent(magnitudes);
   if (exponent == 255 || (exponent > 127 - kSafeExponent && exponent < 127 + kSafeExponent)) return 1;
   for (int lane = 0; lane < kLanes; ++lane) {
-    if (magnitudes[lane] != 0) return normaliser(exponent);
+    if (magnitudes[lane] != 0) return normaliser(exponent < 127 ? exponent + kSafeExponent - 1 : exponent);
   }
   return 1;
 }
