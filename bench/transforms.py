@@ -12,7 +12,7 @@ from bench.measure import in_turn, peak_mib, tensor_peak_mib
 from bench.ops import PEER_TOLERANCE
 from bench.peers import OURS
 from freqdg.ops import dispatch, frequency_split
-from freqdg.ops.reference.band import low_band
+from freqdg.ops.reference.spectrum import low_band
 from freqdg.ops.verify import away_from_the_cut, relative_error
 from freqdg.transforms import AmplitudeMix, FrequencyNoise
 from freqdg.transforms.frequency import draw_noise, draw_partners

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from freqdg.ops.reference import working_dtype
+from freqdg.ops.reference.spectrum import hermitian_
 
 
 def _centred(index: Tensor, length: int, upward: bool) -> Tensor:
@@ -36,7 +37,8 @@ def resample_grid(mask: Tensor, axis: int, old: tuple[int, int], new: tuple[int,
     """`mask` has the half spectrum of a signal of size `old` on `axis` and the next."""
     if old == new:
         return mask
-    kernel = torch.fft.irfft(torch.fft.ifft(_spectrum(mask), dim=axis), n=old[1], dim=axis + 1)
+    spectrum = hermitian_(_spectrum(mask).movedim((axis, axis + 1), (-2, -1)), old[1])
+    kernel = torch.fft.irfft2(spectrum, old).movedim((-2, -1), (axis, axis + 1))
     kernel = _move_taps(_move_taps(kernel, axis, new[0]), axis + 1, new[1])
     return torch.view_as_real(torch.fft.rfft2(kernel, dim=(axis, axis + 1)))
 

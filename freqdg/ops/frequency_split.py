@@ -5,7 +5,7 @@ from torch import Tensor
 
 from freqdg.ops.checks import REAL, check_tensor
 from freqdg.ops.reference import working_dtype
-from freqdg.ops.reference.band import low_band
+from freqdg.ops.reference.spectrum import low_band
 from freqdg.ops.spectral_filter import spectral_filter
 
 

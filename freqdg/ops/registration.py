@@ -6,10 +6,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
 from freqdg.ops import dispatch
 from freqdg.ops.checks import check_matches
+from freqdg.ops.reference.pieces import is_transformed
 
 _library = torch.library.Library("freqdg", "DEF")
 
@@ -44,11 +44,6 @@ def _as_result(outputs: Sequence[Any]) -> Any:
     return outputs[0] if len(outputs) == 1 else tuple(outputs)
 
 
-def _is_transformed() -> bool:
-    """Whether torch.func or forward-mode differentiation is at work; neither can use a registered backward."""
-    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
-
-
 def _transposed(linear: Callable[..., Any], like: Any, values: Any) -> Any:
     """Applies the transpose of a linear function whose argument is shaped as `like`."""
     return torch.func.vjp(linear, like)[1](values)[0]
@@ -70,8 +65,8 @@ def _with_autograd(op: Any, setup: Callable[..., None], vjp: Callable[..., Any],
     Transformable.jvp = staticmethod(jvp)  # type: ignore[method-assign]
 
     def call(*arguments: Any) -> Any:
-        # Dynamo cannot trace a function that has a jvp.
-        if not torch.compiler.is_compiling() and _is_transformed():
+        # A transform cannot use a registered backward, and Dynamo cannot trace a function that has a jvp.
+        if not torch.compiler.is_compiling() and is_transformed():
             return Transformable.apply(*arguments)
         return op(*arguments)
 
@@ -202,7 +197,7 @@ def register_without_backward(signature: Signature) -> Callable[..., Any]:
 
     def call(*arguments: Any) -> Any:
         needs_gradient = torch.is_grad_enabled() and any(x.requires_grad for x in arguments[:count])
-        if not needs_gradient and (torch.compiler.is_compiling() or not _is_transformed()):
+        if not needs_gradient and (torch.compiler.is_compiling() or not is_transformed()):
             return op(*arguments)
         signature.describe(*arguments[:-1])
         if arguments[-1] not in ("auto", "reference"):

@@ -112,6 +112,16 @@ def test_extreme_magnitudes_stay_in_range(target, dtype, x_scale, mask_scale):
     assert_matches(spectral_filter, oracles.spectral_filter, [x, mask], target.device, grad=grad, dim=(1, 2))
 
 
+@pytest.mark.parametrize("size", [(521, 4), (4, 521), (1, 1009), (196, 192)], ids=str)
+@pytest.mark.parametrize(("x_scale", "mask_scale"), [(1e-35, 1e35), (1e35, 1e-35), (1e-37, 3e37), (1e-3, 3e37)])
+def test_long_and_prime_lengths_stay_in_range_beside_an_extreme_mask(target, size, x_scale, mask_scale):
+    if target.backend == "triton":
+        pytest.skip("its floor is 1e-30")
+    x, mask = (torch.rand(2, *size) + 1) * x_scale, torch.randn(size[0], size[1] // 2 + 1, 2) * mask_scale
+    grad = torch.randn(x.shape) / 4
+    assert_matches(spectral_filter, oracles.spectral_filter, [x, mask], target.device, grad=grad)
+
+
 def test_mask_gradient_sums_a_batch_longer_than_the_grid(target, monkeypatch):
     if target.backend == "triton":
         monkeypatch.setattr("freqdg.kernels.common.ENOUGH_PROGRAMS", 2)

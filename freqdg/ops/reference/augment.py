@@ -1,43 +1,65 @@
 """`images` is [batch, channels, height, width]. Autograd differentiates these as they stand."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from freqdg.ops.reference import working_dtype
-from freqdg.ops.reference.band import low_band
+from freqdg.ops.reference.pieces import is_differentiated, pieces, placed
+from freqdg.ops.reference.spectrum import hermitian_, low_band, own_mirrors
 
 
-def _spectrum(images: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Real parts, imaginary parts and amplitudes. A zero gets a real part of 1, which gives it a phase and a slope."""
+def _parts(images: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """The spectrum's real parts, imaginary parts and lengths: several times faster than abs(), angle() and polar().
+
+    A zero stands as the number 1, which gives it a phase and a slope. The last result is 1 there, and 0 elsewhere.
+    """
     spectrum = torch.fft.rfft2(images.to(working_dtype(images.dtype)))
-    square = spectrum.real.square() + spectrum.imag.square()  # several times faster than abs()
-    absent = square < torch.finfo(square.dtype).tiny
-    return spectrum.real + absent, spectrum.imag.contiguous(), (square + absent).sqrt() * ~absent
+    real, imaginary = spectrum.real.contiguous(), spectrum.imag.contiguous()
+    square = torch.addcmul(real * real, imaginary, imaginary)
+    absent = (square < torch.finfo(square.dtype).tiny).to(square.dtype)
+    return real + absent, imaginary, square.add_(absent).sqrt_(), absent
 
 
-def _images(real: Tensor, imaginary: Tensor, like: Tensor) -> Tensor:
-    # One axis at a time: a 1-D real inverse ignores the imaginary parts at DC and Nyquist on every device.
-    images = torch.fft.irfft(torch.fft.ifft(torch.complex(real, imaginary), dim=-2), n=like.shape[-1])
-    return images.clamp(0, 1).to(like.dtype)
+def _images(spectrum: Tensor, like: Tensor) -> Tensor:
+    return torch.fft.irfft2(hermitian_(spectrum, like.shape[-1]), like.shape[-2:]).clamp_(0, 1)
 
 
-def amplitude_mix(images: Tensor, others: Tensor, partners: Tensor, weight: Tensor) -> Tensor:
-    real, imaginary, amplitude = _spectrum(images)
-    theirs = (amplitude if others is images else _spectrum(others)[2])[partners % len(images)]
-    gain = torch.lerp(amplitude, theirs, weight.view(-1, 1, 1, 1)) / (amplitude + (amplitude == 0))
-    return _images(real * gain, imaginary * gain, images)
+def _runs(images: Tensor, *others: Tensor) -> list[slice]:
+    if is_differentiated(images, *others):
+        return [slice(None)]
+    return pieces(images, len(images), images[0].numel())
 
 
-def frequency_noise(images: Tensor, factor: Tensor, shift: Tensor, radius: int) -> Tensor:
-    height, width = images.shape[-2:]
-    inside = low_band(height, width, radius, images.device)
-    rows, columns = torch.arange(height, device=images.device), torch.arange(width // 2 + 1, device=images.device)
-    own_mirror = 2 * columns % width == 0
-    copied, fixed = (2 * rows > height)[:, None] & own_mirror, (2 * rows % height == 0)[:, None] & own_mirror
-    factor = torch.where(copied, factor[:, -rows], factor)[:, None]
-    shift = torch.where(copied, shift[:, -rows] * (2 * inside - 1), shift)[:, None]
-    real, imaginary, amplitude = _spectrum(images)
-    phase, turns = torch.atan2(imaginary, real), ~(inside | fixed)
-    amplitude = torch.addcmul(shift * inside, amplitude, torch.where(inside, factor, 1))
-    phase = torch.addcmul(shift * turns, phase, torch.where(turns, factor, 1))
-    return _images(amplitude * phase.cos(), amplitude * phase.sin(), images)
+def amplitude_mix(images: Tensor, others: Tensor, partners: Tensor, weight: Tensor) -> Any:
+    runs, out = _runs(images, others, weight), None
+    theirs: Any = None
+    own = [_parts(images[at]) for at in runs]
+    for at, parts in zip(runs, own, strict=True):
+        *_, length, absent = parts if others is images else _parts(others[at])
+        theirs = placed(theirs, at, length - absent, (len(images), *length.shape[1:]), length.dtype)
+    partners = partners % len(images)
+    for at, (real, imaginary, length, absent) in zip(runs, own, strict=True):
+        gain = torch.lerp(length - absent, theirs.index_select(0, partners[at]), weight[at, None, None, None]).div_(
+            length
+        )
+        out = placed(out, at, _images(torch.complex(real * gain, imaginary * gain), images), images.shape, images.dtype)
+    return out
+
+
+def frequency_noise(images: Tensor, factor: Tensor, shift: Tensor, radius: int) -> Any:
+    (height, width), out = images.shape[-2:], None
+    inside = low_band(height, width, radius, images.device).to(factor.dtype)
+    turns = 1 - inside
+    turns[own_mirrors(height), own_mirrors(width)].zero_()
+    for at in _runs(images, factor, shift):
+        real, imaginary, length, absent = _parts(images[at])
+        times, plus = factor[at, None], shift[at, None]
+        amplitude = torch.addcmul(plus * inside, length - absent, torch.addcmul(1 - inside, times, inside))
+        phase = torch.addcmul(plus * turns, torch.atan2(imaginary, real), torch.addcmul(1 - turns, times, turns))
+        spectrum = torch.complex(amplitude * phase.cos(), amplitude * phase.sin())
+        columns = spectrum[..., own_mirrors(width)]
+        columns[..., height // 2 + 1 :, :] = columns[..., 1 : (height + 1) // 2, :].flip(-2).conj()
+        out = placed(out, at, _images(spectrum, images), images.shape, images.dtype)
+    return out

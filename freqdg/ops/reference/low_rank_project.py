@@ -7,33 +7,50 @@ import torch
 from torch import Tensor
 
 from freqdg.ops.reference import normaliser
+from freqdg.ops.reference.pieces import is_differentiated, pieces, placed
 
 # Across the cut, 1 / gap becomes gap / floor^2 once the gap between two eigenvalues is below
 # floor = TIE * (the larger of the two) + NOISE * (the largest of all). It is continuous, and zero at a tie.
 TIE, NOISE = 1e-4, 1e-12
+
+# cuSOLVER's batched solver fails from about 32,000 matrices. Counting none as smaller than this keeps a piece to 4,096.
+_LEAST_ELEMENTS = 1 << 12
 
 
 def wide_dtype(x: Tensor) -> torch.dtype:
     return torch.complex128 if x.is_complex() else torch.float64
 
 
-def forward(x: Tensor, rank: int) -> tuple[Tensor, Tensor, Tensor]:
-    """The projection, the right singular vectors (as columns) and the singular values (descending)."""
-    wide = x.to(wide_dtype(x))
-    scale = normaliser(torch.view_as_real(wide).flatten(2) if x.is_complex() else wide)
-    wide = wide * scale
+def _runs(x: Tensor, whole: bool = False) -> list[slice]:
+    return pieces(x, len(x), max(x.numel() // len(x), _LEAST_ELEMENTS), whole)
+
+
+def _solve(x: Tensor, rank: int) -> tuple[Tensor, Tensor, Tensor]:
+    wide, scale = x.to(wide_dtype(x)), None
+    if wide is x:  # the squares of any narrower type are in range
+        scale = normaliser(torch.view_as_real(x.resolve_conj()).flatten(2) if x.is_complex() else x)
+        wide = x * scale
     gram = wide.mH @ wide
-    finite = gram.isfinite().flatten(1).all(1)[:, None, None]  # eigh raises on NaN
+    finite = gram.diagonal(0, 1, 2).real.sum(1).isfinite()[:, None, None]  # eigh raises on NaN
     eigenvalues, vectors = torch.linalg.eigh(torch.where(finite, gram, 0))
-    vectors = torch.where(finite, vectors.flip(-1), torch.nan)
+    vectors, values = torch.where(finite, vectors.flip(-1), torch.nan), eigenvalues.flip(-1).clamp_min(0).sqrt()
     kept = vectors[..., :rank]
-    out = (wide @ kept) @ kept.mH / scale
-    return out.to(x.dtype), vectors, eigenvalues.flip(-1).clamp_min(0).sqrt() / scale[:, 0]
+    out = (wide @ kept) @ kept.mH
+    return (out, vectors, values) if scale is None else (out / scale, vectors, values / scale[:, 0])
 
 
-def backward(
-    grad: Tensor, x: Tensor, vectors: Tensor, values: Tensor, rank: int, needs: Sequence[bool]
-) -> tuple[Tensor]:
+def forward(x: Tensor, rank: int) -> tuple[Any, Any, Any]:
+    """The projection, the right singular vectors (as columns) and the singular values (descending)."""
+    out = vectors = values = None
+    for at in _runs(x):
+        results = _solve(x[at], rank)
+        out = placed(out, at, results[0], x.shape, x.dtype)
+        vectors = placed(vectors, at, results[1], (len(x), x.shape[2], x.shape[2]), wide_dtype(x))
+        values = placed(values, at, results[2], (len(x), x.shape[2]), torch.float64)
+    return out, vectors, values
+
+
+def _gradient(grad: Tensor, x: Tensor, vectors: Tensor, values: Tensor, rank: int) -> Tensor:
     """dX = G P + X dP[X^H G + G^H X]"""
     scale = normaliser(values)
     eigenvalues = (values * scale).square()
@@ -42,10 +59,24 @@ def backward(
     inverse_gaps = torch.where(gaps > 0, gaps / torch.maximum(gaps, floor).square(), 0)
 
     wide, grad = x.to(vectors.dtype) * scale[:, None], grad.to(vectors.dtype)
-    gram, cross = wide.mH @ wide, wide.mH @ grad
-    projector = _Projector.apply(gram, vectors, inverse_gaps)
-    tangent = _Tangent.apply(gram, vectors, inverse_gaps, cross + cross.mH)
-    return ((grad @ projector + wide @ tangent).to(x.dtype),)
+    if is_differentiated(grad, x):
+        gram, cross = wide.mH @ wide, wide.mH @ grad
+        projector = _Projector.apply(gram, vectors, inverse_gaps)
+        return grad @ projector + wide @ _Tangent.apply(gram, vectors, inverse_gaps, cross + cross.mH)
+    # The same in products that are only `rank` wide: dP = Z K^H + K Z^H.
+    kept, dropped = vectors[..., :rank], vectors[..., rank:]
+    xk, gk = wide @ kept, grad @ kept
+    lifted = dropped @ (((gk.mH @ wide).baddbmm_(xk.mH, grad) @ dropped).mH * inverse_gaps)
+    return torch.cat([gk.baddbmm_(wide, lifted), xk], 2) @ torch.cat([kept, lifted], 2).mH
+
+
+def backward(
+    grad: Tensor, x: Tensor, vectors: Tensor, values: Tensor, rank: int, needs: Sequence[bool]
+) -> tuple[Tensor | None]:
+    x_grad = None
+    for at in _runs(x, is_differentiated(grad, x)):
+        x_grad = placed(x_grad, at, _gradient(grad[at], x[at], vectors[at], values[at], rank), x.shape, x.dtype)
+    return (x_grad,)
 
 
 class _Projector(torch.autograd.Function):

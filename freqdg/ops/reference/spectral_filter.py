@@ -1,52 +1,77 @@
-"""`x` is [batch, groups, height, width, channels]; `mask` is [groups, height, width // 2 + 1, channels, 2]."""
+"""`x` is [batch, groups, height, width, channels]; `mask` is [groups, height, width // 2 + 1, channels, 2].
+
+Spectra have the channels before the plane, which is how torch's transforms lay them out. A plane or a mask whose
+magnitude is beyond 2^30 either way is divided by its excess over that bound, so that no product leaves the range.
+"""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from freqdg.ops.reference import normaliser
+from freqdg.ops.reference import magnitude
+from freqdg.ops.reference.pieces import added, is_differentiated, pieces, placed
+from freqdg.ops.reference.spectrum import hermitian_, own_mirrors
 
-_AXES = (-3, -2)
-
-
-def _real_columns(width: int, device: torch.device) -> Tensor:
-    """The DC and Nyquist columns, which are their own mirror images."""
-    return (2 * torch.arange(width // 2 + 1, device=device) % width == 0)[:, None]
+_BOUND = 2.0**30
 
 
-def _hermitian(mask: Tensor, width: int) -> Tensor:
-    """Only the Hermitian part of those columns acts on a real signal. FFT libraries differ on the rest."""
-    mask = torch.complex(mask[..., 0], mask[..., 1])
-    mirrored = mask.flip(-3).roll(1, -3).conj()
-    return torch.where(_real_columns(width, mask.device), mask / 2 + mirrored / 2, mask)
+def _bounded(x: Tensor, axes: tuple[int, ...]) -> tuple[Tensor, Any]:
+    """`x` within the bounds, and its excess. Usually that is 1, and a CPU, which can look, returns the number."""
+    largest = magnitude(x, axes)
+    allowed = largest.clamp(1 / _BOUND, _BOUND)
+    if x.is_cpu and not is_differentiated(x) and torch.equal(largest, allowed):
+        return x.to(largest.dtype), 1
+    excess = largest / allowed
+    return x / excess, excess
 
 
-def _spectrum(x: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    """The spectrum of `scale * x`, and the scale that keeps it in range."""
-    x = x.to(dtype)
-    scale = normaliser(x)
-    return torch.fft.rfft2(x * scale, dim=_AXES), scale
+def _spectrum(x: Tensor) -> tuple[Tensor, Any]:
+    x, excess = _bounded(x, (2, 3))
+    return torch.fft.rfft2(x.movedim(-1, -3)), excess.movedim(-1, -3) if isinstance(excess, Tensor) else excess
 
 
-def _signal(spectrum: Tensor, scale: Tensor, like: Tensor) -> Tensor:
-    return (torch.fft.irfft2(spectrum, s=like.shape[2:4], dim=_AXES) / scale).to(like.dtype)
+def _gain(mask: Tensor, width: int) -> tuple[Tensor, Any]:
+    """The mask's part that acts on a real signal, with the inverse transform's weight."""
+    parts, excess = _bounded(mask.movedim(-2, -4).contiguous().flatten(-2), (-2, -1))
+    gain = torch.view_as_complex((parts * (1 / (mask.shape[1] * width))).unflatten(-1, (-1, 2)))
+    return hermitian_(gain, width), excess
 
 
-def forward(x: Tensor, mask: Tensor) -> Tensor:
-    spectrum, scale = _spectrum(x, mask.dtype)
-    return _signal(spectrum * _hermitian(mask, x.shape[3]), scale, x)
+def _signal(spectrum: Tensor, excess: Any, like: Tensor) -> Tensor:
+    planes = torch.fft.irfft2(spectrum, like.shape[2:4], norm="forward")
+    return (planes.mul_(excess) if isinstance(excess, Tensor) else planes).movedim(-3, -1)
+
+
+def _runs(x: Tensor, whole: bool = False) -> list[slice]:
+    return pieces(x, len(x), x.numel() // len(x) // 2 + 1, whole)  # a half spectrum's elements
+
+
+def forward(x: Tensor, mask: Tensor) -> Any:
+    (gain, gain_excess), out = _gain(mask, x.shape[3]), None
+    for at in _runs(x):
+        spectrum, excess = _spectrum(x[at])
+        out = placed(out, at, _signal(spectrum.mul_(gain), excess * gain_excess, x), x.shape, x.dtype)
+    return out
 
 
 def backward(grad: Tensor, x: Tensor, mask: Tensor, needs: Sequence[bool]) -> tuple[Tensor | None, Tensor | None]:
     height, width = x.shape[2:4]
-    grad_spectrum, grad_scale = _spectrum(grad, mask.dtype)
-    x_grad = mask_grad = None
+    x_grad = total = None
     if needs[0]:
-        x_grad = _signal(grad_spectrum * _hermitian(mask, width).conj(), grad_scale, x)
-    if needs[1]:
-        spectrum, scale = _spectrum(x, mask.dtype)
-        product = torch.view_as_real(grad_spectrum * spectrum.conj())
-        total = (product * (1 / (height * width) / scale / grad_scale)[..., None]).sum(0)
-        mask_grad = torch.where(_real_columns(width, x.device)[..., None], total, 2 * total)
-    return x_grad, mask_grad
+        gain, gain_excess = _gain(mask, width)
+        gain = gain.conj().resolve_conj()
+    for at in _runs(x, is_differentiated(grad, x, mask)):
+        grad_spectrum, grad_excess = _spectrum(grad[at])
+        if needs[0]:
+            x_grad = placed(x_grad, at, _signal(grad_spectrum * gain, grad_excess * gain_excess, x), x.shape, x.dtype)
+        if needs[1]:
+            spectrum, excess = _spectrum(x[at])
+            product = torch.view_as_real(grad_spectrum * spectrum.conj()).flatten(-2)
+            total = added(total, product.mul_(excess * grad_excess * (2 / (height * width))).sum(0))
+    if total is None:
+        return x_grad, None
+    total = total.unflatten(-1, (-1, 2))
+    total[..., own_mirrors(width), :].mul_(0.5)  # every other column stands for its mirror image too
+    return x_grad, total.movedim(-4, -2)
