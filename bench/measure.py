@@ -2,8 +2,7 @@
 
 import ctypes
 import re
-import time
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
@@ -11,24 +10,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-Call = Callable[[], object]
-
-
-def seconds(call: Call, device: torch.device, repeats: int = 1) -> float:
-    """Per call. On a GPU it is the time between two events, so it includes any wait for the host's launches."""
-    if device.type != "cuda":
-        began = time.perf_counter()
-        for _ in range(repeats):
-            call()
-        return (time.perf_counter() - began) / repeats
-    start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-    torch.cuda.synchronize()
-    start.record()
-    for _ in range(repeats):
-        call()
-    end.record()
-    end.synchronize()
-    return start.elapsed_time(end) / 1e3 / repeats
+from freqdg.ops.clock import Call, seconds
 
 
 def in_turn(calls: Mapping[str, Call], device: torch.device, budget: float = 2.0) -> dict[str, list[float]]:

@@ -9,15 +9,15 @@ import torch
 from torch import Tensor, nn
 
 import freqdg
-from bench.measure import Call, in_turn
+from bench.measure import in_turn
 from bench.peers import OURS, svd_projection
 from freqdg.models import build_model
 from freqdg.models.ffdi import PooledClassifier
 from freqdg.nn import AdaptiveFourierFilter
+from freqdg.ops.clock import Call
 from freqdg.training.config import load_config
 from freqdg.training.hardware import World, fastest_precision
 from freqdg.training.methods import build_method
-from freqdg.training.preflight import check_kernels
 from freqdg.training.stepper import Stepper
 
 _CLASSES = 7
@@ -86,7 +86,5 @@ def measure_step(label: str, device: torch.device) -> dict[str, Any]:
         stepper = Stepper(method, config, 1000, World(device))
         images = torch.rand(batch, 3, config.image_size, config.image_size, device=device)
         labels = torch.randint(_CLASSES, (batch,), device=device)
-        if name == OURS:
-            check_kernels(method, images, labels, precision)
         calls[name] = partial(_step, stepper, images, labels)
     return {"case": label, "batch": batch, "dtype": precision, "ms": in_turn(calls, device, budget=20)}

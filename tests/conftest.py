@@ -15,7 +15,7 @@ for variable in ("FREQDG_BACKEND", "FREQDG_CPU_ISA"):
     os.environ.pop(variable, None)
 
 import freqdg  # noqa: E402
-from freqdg.ops import dispatch  # noqa: E402
+from freqdg.ops import choice, dispatch, probe  # noqa: E402
 from freqdg.ops.native import engine  # noqa: E402
 
 if workers := os.environ.get("PYTEST_XDIST_WORKER_COUNT"):
@@ -68,6 +68,28 @@ def pytest_runtest_setup(item):
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True, scope="session")
+def own_verdicts(tmp_path_factory):
+    os.environ["FREQDG_CACHE"] = str(tmp_path_factory.mktemp("verdicts"))
+
+
+@pytest.fixture
+def probed(monkeypatch, tmp_path):
+    """`auto` treats the CPU as it does a GPU, with a clock that the test sets."""
+    from tests.probing import Probed
+
+    yield (state := Probed(monkeypatch, tmp_path / "verdicts"))
+    state.restart()
+
+
+@pytest.fixture
+def kernels_win(monkeypatch):
+    """On a GPU, `auto` takes a kernel that is right whatever its speed."""
+    monkeypatch.setattr(probe.Probe, "fastest", lambda _, kernels: [*kernels, "reference"][0])
+    with choice.remembered({}):
+        yield
 
 
 @pytest.fixture

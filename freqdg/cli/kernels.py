@@ -1,17 +1,15 @@
 """`freqdg check`."""
 
-import statistics
-import time
 from argparse import Namespace
+from collections.abc import Iterator
 from dataclasses import replace
 
 import torch
 
-from freqdg.analysis.text import text_table
-from freqdg.errors import UserError
-from freqdg.ops import BackendError, dispatch
+from freqdg.errors import BackendError, UserError
 from freqdg.ops.native import engine
-from freqdg.ops.verify import Case, compare
+from freqdg.ops.probe import summary, times
+from freqdg.ops.verify import Case, Comparer
 from freqdg.training.hardware import choose_device, device_name
 
 CASES = (
@@ -26,20 +24,26 @@ CASES = (
 )
 
 
-def _seconds(case: Case, backend: str, device: torch.device) -> float:
-    """Forward, and backward if there is one: the median, after one call to warm up."""
-    inputs, times = case.inputs(device), []
-    with dispatch.backend(backend):
-        grad = torch.ones_like(case(*inputs))
-        for _ in range(6):
-            start = time.perf_counter()
-            out = case(*inputs)
-            if out.requires_grad:
-                torch.autograd.grad(out, inputs, grad)
-            if device.type == "cuda":
-                torch.cuda.synchronize(device)
-            times.append(time.perf_counter() - start)
-    return statistics.median(times[1:])
+_ROW = "{:<46} {:<9} {:<8} {:>12} {:>14} {:>7} {:>8}  {}"
+
+
+def trials(device: torch.device) -> Iterator[tuple[Case, str]]:
+    """Each case in each dtype, with each back end that has a kernel for it."""
+    for case in CASES:
+        solves = case.op == "low_rank_project"
+        for dtype in (torch.float32, *[torch.complex64] * solves, torch.bfloat16, torch.float16):
+            for backend in ["native"] if device.type == "cpu" else ["triton", *["native"] * solves]:
+                yield replace(case, dtype=dtype), backend
+
+
+def _cells(case: Case, backend: str, device: torch.device) -> list[str]:
+    result = Comparer.of(case, device, in_float64=True).compare(backend)
+    best = times(case, [backend, "reference"], device)
+    return [
+        *(f"{result.output_error:.1e}", "-" if case.augments else f"{result.gradient_error:.1e}"),
+        *(f"{1e3 * best[backend]:.2f}", f"{best['reference'] / best[backend]:.1f}x"),
+        "ok" if result.passed else "MISMATCH",
+    ]
 
 
 def check(args: Namespace) -> int:
@@ -47,35 +51,21 @@ def check(args: Namespace) -> int:
     on_cpu = device.type == "cpu"
     if on_cpu and engine.unavailable():
         raise UserError(f"there are no kernels to check: {engine.unavailable()}")
-    print(
-        device_name(device) + (f", {engine.current().isa}, {torch.get_num_threads()} threads\n" if on_cpu else "\n"),
-        flush=True,
-    )
-    cases = [replace(case, dtype=dtype) for case in CASES for dtype in (torch.float32, torch.bfloat16, torch.float16)]
-    cases.insert(9, Case("low_rank_project", ((16, 196, 32),), torch.complex64, 8))
-    rows, declined = [], set()
-    for case in cases:
-        for backend in ["native"] if on_cpu else ["triton", *["native"] * (case.op == "low_rank_project")]:
-            try:
-                result = compare(case, backend, device)
-            except BackendError as error:
-                declined.add(str(error))
-                continue
-            ours, reference = _seconds(case, backend, device), _seconds(case, "reference", device)
-            errors = f"{result.output_error:.1e}", "-" if case.augments else f"{result.gradient_error:.1e}"
-            names = case.label, str(case.dtype).removeprefix("torch."), backend
-            rows.append(
-                [
-                    *names,
-                    *errors,
-                    f"{1e3 * ours:.2f}",
-                    f"{reference / ours:.1f}x",
-                    "ok" if result.passed else "MISMATCH",
-                ]
-            )
-    header = ["op", "dtype", "back end", "output error", "gradient error", "ms", "speed-up", ""]
-    print(text_table(header, rows, left=3), *sorted(declined), sep="\n")
-    if not rows:
+    print(device_name(device) + (f", {engine.current().isa}, {torch.get_num_threads()} threads\n" if on_cpu else "\n"))
+    print(_ROW.format("op", "dtype", "back end", "output error", "gradient error", "ms", "speed-up", ""), flush=True)
+    passed, declined = [], set()
+    for case, backend in trials(device):
+        try:
+            cells = _cells(case, backend, device)
+        except BackendError as error:
+            declined.add(str(error))
+            continue
+        except Exception as error:  # one kernel that does not compile must not hide the others
+            cells = [*"----", f"FAILED: {summary(error)}"]
+        print(_ROW.format(case.label, str(case.dtype).removeprefix("torch."), backend, *cells), flush=True)
+        passed.append(cells[-1] == "ok")
+    print("", *sorted(declined), sep="\n")
+    if not passed:
         raise UserError("no kernel runs on this device")
     print("Errors are against float64. Times include any backward, and the speed-up is over the reference back end.")
-    return int(any(row[-1] != "ok" for row in rows))
+    return int(not all(passed))

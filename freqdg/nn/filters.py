@@ -5,8 +5,9 @@ import torch
 from torch import Tensor, nn
 
 from freqdg.nn.resample import resample_grid, resample_tokens
-from freqdg.ops import low_rank_project, spectral_filter
+from freqdg.ops.low_rank_project import low_rank_project
 from freqdg.ops.reference import working_dtype
+from freqdg.ops.spectral_filter import spectral_filter
 
 
 def _identity_(mask: Tensor) -> None:

@@ -1,7 +1,7 @@
 """The fused ops. Each is a registered PyTorch op with its own backward."""
 
+from freqdg.errors import BackendError
 from freqdg.ops.bilinear import bilinear_classify, bilinear_pool
-from freqdg.ops.dispatch import BackendError
 from freqdg.ops.frequency_split import frequency_split
 from freqdg.ops.low_rank_project import low_rank_project
 from freqdg.ops.spectral_filter import spectral_filter

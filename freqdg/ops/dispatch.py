@@ -2,7 +2,8 @@
 
 A back end of an op is a module with `forward` and `backward`, or with a function named after an op that has no
 backward. The accelerated ones add `declines`, which returns the reason that they cannot serve the given arguments, or
-None, and may add `is_slow`, which only `auto` asks.
+None, and may add `is_slow`, which only `auto` asks. On a CPU `auto` takes the first that is left; on a GPU that one
+has to earn the call first (`choice.py`).
 """
 
 import os
@@ -19,6 +20,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from freqdg.errors import BackendError
+from freqdg.ops import choice
 from freqdg.ops.native import engine
 
 BACKENDS = ("auto", "reference", "native", "triton")
@@ -26,18 +29,16 @@ KERNEL_DTYPES = frozenset({torch.float32, torch.bfloat16, torch.float16, torch.c
 
 _PACKAGES = {"reference": "freqdg.ops.reference", "native": "freqdg.ops.native", "triton": "freqdg.kernels"}
 _FASTEST_FIRST = {"cpu": ("native",), "cuda": ("native", "triton")}
+_TRUSTED = {"cpu"}
 
 Observer = Callable[[str, str, tuple[Any, ...]], None]
 _observers: list[Observer] = []
 
 
-class BackendError(RuntimeError):
-    """A back end that was asked for by name cannot serve the call."""
-
-
 class _Choice(threading.local):
     def __init__(self) -> None:
         self.name: str | None = None
+        self.observed = True
 
 
 _choice = _Choice()
@@ -75,6 +76,11 @@ def observe(observer: Observer) -> Iterator[None]:
         yield
     finally:
         _observers.remove(observer)
+
+
+def hide_thread() -> None:
+    """No observer will see this thread's ops."""
+    _choice.observed = False
 
 
 @cache
@@ -117,23 +123,31 @@ def _declines(name: str, module: str, arguments: tuple[Any, ...]) -> str | None:
     return reason or implementation(name, module).declines(*arguments)
 
 
-def _fastest(module: str, arguments: tuple[Any, ...]) -> str:
+def _candidates(module: str, arguments: tuple[Any, ...]) -> Iterator[str]:
     for name in _FASTEST_FIRST.get(arguments[0].device.type, ()):
         if _declines(name, module, arguments) is None:
             is_slow = getattr(implementation(name, module), "is_slow", None)
             if not (is_slow and is_slow(*arguments)):
-                return name
-    if arguments[0].is_cpu and engine.unavailable():
+                yield name
+
+
+def _automatic(op: str, module: str, arguments: tuple[Any, ...], waits: bool) -> str:
+    if arguments[0].device.type not in _TRUSTED:
+        return choice.earned(op, arguments, _candidates(module, arguments), waits)
+    if engine.unavailable():
         engine.warn_unaccelerated()
-    return "reference"
+    return next(_candidates(module, arguments), "reference")
 
 
-def select(op: str, module: str, name: str, arguments: tuple[Any, ...]) -> str:
-    """Resolve `name` for a call. It depends on shapes, dtypes and device alone, so a backward gets the same answer."""
+def select(op: str, module: str, name: str, arguments: tuple[Any, ...], waits: bool = False) -> str:
+    """Resolve `name` for a call, from the forward's `arguments`. Their values play no part.
+
+    `waits` says that the reference would wait for the GPU.
+    """
     if _checked(name, "the back end") == "auto":
-        name = _fastest(module, arguments)
+        name = _automatic(op.removesuffix("_backward"), module, arguments, waits)
     elif name != "reference" and (reason := _declines(name, module, arguments)):
         raise BackendError(f"{op}: the {name} back end cannot serve this call: {reason}")
-    for observer in _observers:
+    for observer in _observers if _choice.observed else ():
         observer(op, name, arguments)
     return name

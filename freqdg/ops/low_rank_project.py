@@ -28,6 +28,7 @@ _op = register(
         _describe,
         ("int rank",),
         slice(1, 3),
+        waits=True,
     )
 )
 

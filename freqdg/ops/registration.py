@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from freqdg.ops import dispatch
+from freqdg.errors import BackendError
+from freqdg.ops import choice, dispatch
 from freqdg.ops.checks import check_matches
 from freqdg.ops.reference.pieces import is_transformed
 
@@ -34,6 +35,7 @@ class Signature:
     option: tuple[str, ...] = ()  # as in a schema: "int rank"
     kept: slice = field(default_factory=lambda: slice(0))  # the outputs that the backward reads
     shared: str | None = None  # the input that has no batch axis; every other tensor's is axis 0
+    waits: bool = False  # the reference's forward waits for the GPU, so no CUDA graph can hold it
 
 
 def _as_tuple(outputs: Tensor | Sequence[Tensor]) -> tuple[Tensor, ...]:
@@ -47,6 +49,13 @@ def _as_result(outputs: Sequence[Any]) -> Any:
 def _transposed(linear: Callable[..., Any], like: Any, values: Any) -> Any:
     """Applies the transpose of a linear function whose argument is shaped as `like`."""
     return torch.func.vjp(linear, like)[1](values)[0]
+
+
+def _call(op: Any, arguments: tuple[Any, ...]) -> Any:
+    if not torch.jit.is_tracing():  # which the op's own kernel cannot see
+        return op(*arguments)
+    with choice.without_probes():
+        return op(*arguments)
 
 
 def _with_autograd(op: Any, setup: Callable[..., None], vjp: Callable[..., Any], jvp: Callable[..., Any]) -> Any:
@@ -68,7 +77,7 @@ def _with_autograd(op: Any, setup: Callable[..., None], vjp: Callable[..., Any],
         # A transform cannot use a registered backward, and Dynamo cannot trace a function that has a jvp.
         if not torch.compiler.is_compiling() and is_transformed():
             return Transformable.apply(*arguments)
-        return op(*arguments)
+        return _call(op, arguments)
 
     return call
 
@@ -93,9 +102,12 @@ def _register_vmap(op: Any, shared: int | None, sums_over_batch: Callable[..., b
     torch.library.register_vmap(op, rule, lib=_library)
 
 
-def _define(name: str, arguments: Sequence[str], results: int, kernel: Callable[..., Any], fake: Any) -> Any:
+def _define(
+    name: str, arguments: Sequence[str], results: int, kernel: Callable[..., Any], fake: Any, capturable: bool = True
+) -> Any:
     returns = ", ".join(["Tensor"] * results)
-    _library.define(f"{name}({', '.join(arguments)}) -> ({returns})", tags=[torch.Tag.pt2_compliant_tag])
+    tags = [torch.Tag.pt2_compliant_tag, *([] if capturable else [torch.Tag.cudagraph_unsafe])]
+    _library.define(f"{name}({', '.join(arguments)}) -> ({returns})", tags=tags)
     _library.impl(name, kernel, "CompositeExplicitAutograd")
     torch.library.register_fake(f"freqdg::{name}", fake, lib=_library)
     return getattr(torch.ops.freqdg, name).default
@@ -171,8 +183,8 @@ def _register_backward(signature: Signature) -> Callable[..., Any]:
     return _with_autograd(op, setup, vjp, jvp)
 
 
-def _register_forward(signature: Signature, function: str) -> Any:
-    """`function` is its name in each back end."""
+def _register_forward(signature: Signature, function: str, suffix: str = "") -> Any:
+    """`function` is its name in each back end. With a `suffix` it is a twin, for calls that a kernel will serve."""
     count = len(signature.inputs)
 
     def fake(*arguments: Any) -> Any:
@@ -183,11 +195,12 @@ def _register_forward(signature: Signature, function: str) -> Any:
         layouts = signature.describe(*arguments[:-1])
         if any(x.numel() == 0 for x in arguments[:count]):
             return _as_result([arguments[0].new_zeros(shape, dtype=dtype) for shape, dtype in layouts])
-        backend = dispatch.select(signature.name, signature.module, arguments[-1], arguments[:-1])
+        backend = dispatch.select(signature.name, signature.module, arguments[-1], arguments[:-1], signature.waits)
         return _as_result([out.contiguous() for out in _as_tuple(_run(signature, backend, function, arguments[:-1]))])
 
     schema = [*(f"Tensor {name}" for name in signature.inputs), *signature.option, "str backend"]
-    return _define(signature.name, schema, len(signature.outputs), kernel, fake)
+    capturable = bool(suffix) or not signature.waits
+    return _define(signature.name + suffix, schema, len(signature.outputs), kernel, fake, capturable)
 
 
 def register_without_backward(signature: Signature) -> Callable[..., Any]:
@@ -198,10 +211,10 @@ def register_without_backward(signature: Signature) -> Callable[..., Any]:
     def call(*arguments: Any) -> Any:
         needs_gradient = torch.is_grad_enabled() and any(x.requires_grad for x in arguments[:count])
         if not needs_gradient and (torch.compiler.is_compiling() or not is_transformed()):
-            return op(*arguments)
+            return _call(op, arguments)
         signature.describe(*arguments[:-1])
         if arguments[-1] not in ("auto", "reference"):
-            raise dispatch.BackendError(
+            raise BackendError(
                 f"{signature.name}: the {arguments[-1]} back end cannot serve this call: it has no derivative"
             )
         return reference(*arguments[:-1])
@@ -212,7 +225,7 @@ def register_without_backward(signature: Signature) -> Callable[..., Any]:
 def register(signature: Signature) -> Callable[..., Any]:
     """Returns a function that calls the forward op: (*inputs, option, backend) -> outputs."""
     count = len(signature.inputs)
-    op, backward = _register_forward(signature, "forward"), _register_backward(signature)
+    backward = _register_backward(signature)
 
     def setup(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
         outputs = _as_tuple(output)
@@ -238,5 +251,22 @@ def register(signature: Signature) -> Callable[..., Any]:
         tangent = _transposed(plain, saved[0].new_zeros(ctx.out_shape, dtype=ctx.out_dtype), tangents[:count])
         return _as_result([tangent, *[None] * (len(signature.outputs) - 1)])
 
-    _register_vmap(op, signature.inputs.index(signature.shared) if signature.shared else None, lambda *_: False)
-    return _with_autograd(op, setup, vjp, jvp)
+    def forward(suffix: str) -> Callable[..., Any]:
+        op = _register_forward(signature, "forward", suffix)
+        _register_vmap(op, signature.inputs.index(signature.shared) if signature.shared else None, lambda *_: False)
+        return _with_autograd(op, setup, vjp, jvp)
+
+    usual = forward("")
+    if not signature.waits:
+        return usual
+    capturable = forward("_capturable")
+
+    def call(*arguments: Any) -> Any:
+        if torch.compiler.is_dynamo_compiling():
+            from freqdg.ops.tracing import takes_a_kernel
+
+            if takes_a_kernel(signature.name, arguments[:-1], arguments[-1]):
+                return capturable(*arguments)
+        return usual(*arguments)
+
+    return call

@@ -71,10 +71,10 @@ def join_world(device: torch.device) -> Iterator[World]:
         yield World(device)
         return
     dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
-    try:
-        yield World(device, dist.get_rank(), dist.get_world_size())
-    finally:
-        dist.destroy_process_group()
+    yield World(device, dist.get_rank(), dist.get_world_size())
+    # Not after an error: under NCCL this waits for the other processes, which are waiting in a collective for this
+    # one. A process that has failed exits, and torchrun then stops the rest.
+    dist.destroy_process_group()
 
 
 def fastest_precision(device: torch.device) -> str:

@@ -17,14 +17,13 @@ from freqdg.data.splits import training_batches
 from freqdg.data.store import ImageStore
 from freqdg.errors import UserError
 from freqdg.models import build_model
-from freqdg.ops import dispatch
+from freqdg.ops import choice, dispatch
 from freqdg.training import run_folder as files
 from freqdg.training.hardware import World, autocast, environment
 from freqdg.training.inference import classify, preprocess_for, save_model
 from freqdg.training.methods import Losses, build_method
 from freqdg.training.metrics import MetricsLog
 from freqdg.training.plan import Plan
-from freqdg.training.preflight import check_kernels
 from freqdg.training.stepper import Stepper
 
 _SECONDS_BETWEEN_CHECKPOINTS = 120
@@ -58,6 +57,8 @@ class _Run:
         self.partition = plan.partition.without(list(self.store.unreadable))
         self.step, self.saved_step, self.best = 0, 0, -1.0
         self.backends: dict[str, set[str]] = defaultdict(set)
+        stored = files.read_tensors(folder / files.STATE, prefixes=())[1] if resuming and world.leads else {}
+        self.choices: dict[str, str] = world.from_leader(stored.get("choices", {}))  # `auto`'s, on a GPU
         self.unread: list[Losses] = []
         self.log: MetricsLog | None = None
         self.began = self.saved_at = time.monotonic()
@@ -149,6 +150,7 @@ class _Run:
                 "metrics_bytes": self.log.commit(),
                 "scaler": self.stepper.scaler.state_dict(),
                 "backends": {op: sorted(names) for op, names in self.backends.items()},
+                "choices": self.choices,
             }
             files.write_tensors(self.folder / files.STATE, self.stepper.tensors(), record)
         self.saved_step, self.saved_at = self.step, time.monotonic()
@@ -222,9 +224,9 @@ def train(plan: Plan, folder: Path, world: World, stores: Stores = open_store) -
     with dispatch.backend(plan.config.backend), ExitStack() as stack:
         # What can fail on bad settings comes before the folder, so that the corrected command is not "another run".
         run = _Run(plan, folder, world, stores)
+        stack.enter_context(choice.remembered(run.choices))
         with closing(run.batches()) as batches:
-            images, labels = next(batches)
-        check_kernels(run.stepper.method, images, labels, plan.config.precision)
+            run.stepper.rehearse(*next(batches))
         if world.leads:
             stack.enter_context(files.claimed(folder, plan.description))
         if result := finished():  # by a process that this one waited for

@@ -66,6 +66,14 @@ class Stepper:
     def rate_factor(self, step: int) -> float:
         return 0.1 ** sum(step >= round(drop * self.steps) for drop in self.config.drops)
 
+    @torch.no_grad()
+    def rehearse(self, images: Tensor, labels: Tensor) -> None:
+        """An eager forward that changes nothing. Bad settings fail here, and `auto` chooses before any tracing."""
+        views = self.method.eval().views(images, 0)
+        with autocast(self.world.device, self.config.precision):
+            self.method(labels, *views)
+        self.method.train()
+
     def step(self, step: int, images: Tensor, labels: Tensor) -> Losses:
         """Randomness depends on the seed, the step and the rank alone, so a resumed run repeats it."""
         torch.manual_seed(

@@ -74,3 +74,7 @@ def test_check_passes_and_fails_on_a_wrong_kernel(monkeypatch, capsys):
     monkeypatch.setattr(bilinear, "forward", lambda *args: [1.0001 * x for x in real(*args)])
     assert main(["check", "--device", "cpu"]) == 1
     assert "MISMATCH" in capsys.readouterr().out
+    monkeypatch.setattr(bilinear, "forward", lambda a, *rest: 1 / 0 if a.dtype == torch.float32 else real(a, *rest))
+    assert main(["check", "--device", "cpu"]) == 1
+    out = capsys.readouterr().out
+    assert "FAILED: ZeroDivisionError" in out and out.count(" ok") == 2

@@ -4,10 +4,12 @@ import pytest
 import torch
 
 import freqdg
-from tests.ops.samples import each_op
+from freqdg.ops import choice, probe
+from tests.ops.samples import SAMPLES, each_op
 from tests.oracles import error
 
-pytestmark = [pytest.mark.gpu, pytest.mark.parametrize("backend", ["auto", "triton"])]
+pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("kernels_win")]
+each_backend = pytest.mark.parametrize("backend", ["auto", "triton"])
 
 
 def run(sample, inputs, backend):
@@ -17,6 +19,7 @@ def run(sample, inputs, backend):
 
 
 @each_op
+@each_backend
 def test_kernels_serve_the_call_without_waiting_for_the_gpu(sample, backend, ran):
     inputs = sample.inputs(device="cuda")
     run(sample, inputs, backend)
@@ -29,6 +32,7 @@ def test_kernels_serve_the_call_without_waiting_for_the_gpu(sample, backend, ran
 
 
 @each_op
+@each_backend
 def test_work_goes_on_the_current_stream(sample, backend):
     values = sample.inputs(device="cuda")
     expected = run(sample, values, backend)
@@ -44,6 +48,7 @@ def test_work_goes_on_the_current_stream(sample, backend):
 
 
 @each_op
+@each_backend
 def test_a_captured_graph_replays_on_new_values(sample, backend):
     values = sample.inputs(device="cuda")
     expected = run(sample, values, backend)
@@ -57,6 +62,7 @@ def test_a_captured_graph_replays_on_new_values(sample, backend):
 
 
 @each_op
+@each_backend
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
 def test_the_tensors_device_is_used_and_the_current_one_kept(sample, backend):
     inputs = sample.inputs(device="cuda:0")
@@ -65,3 +71,39 @@ def test_the_tensors_device_is_used_and_the_current_one_kept(sample, backend):
     assert torch.cuda.current_device() == 0
     for result, wanted in zip(results, expected, strict=True):
         assert result.device.index == 1 and error(result, wanted) < 1e-6
+
+
+@pytest.fixture
+def no_verdicts(monkeypatch, tmp_path):
+    monkeypatch.setenv("FREQDG_CACHE", str(tmp_path))
+    monkeypatch.setattr(probe, "_found", {})
+    monkeypatch.setattr(probe, "_reported", set())
+
+
+@each_op
+def test_a_probe_of_the_real_kernels_finds_no_fault_and_leaves_the_random_state(sample, no_verdicts, recwarn, ran):
+    inputs, state = sample.inputs(device="cuda"), torch.cuda.get_rng_state()
+    run(sample, inputs, "auto")
+    assert torch.equal(torch.cuda.get_rng_state(), state) and "reference" not in {name for _, name in ran}
+    assert not [warning for warning in recwarn if "freqdg takes" in str(warning.message)]
+
+
+def test_a_broken_triton_kernel_gives_way(no_verdicts, monkeypatch, ran):
+    monkeypatch.setattr("freqdg.kernels.spectral_filter.forward", lambda x, mask: x.clone())
+    with pytest.warns(RuntimeWarning, match="the triton kernel is wrong"):
+        SAMPLES["plane"].check(SAMPLES["plane"].make(3), "cuda")
+    assert {name for _, name in ran} == {"reference"}
+
+
+@pytest.mark.parametrize("backend", ["auto", "reference"])
+@pytest.mark.parametrize("called_before", [False, True])
+def test_the_projection_compiles_into_cuda_graphs_on_either_route(backend, called_before):
+    sample = SAMPLES["low_rank_complex"]
+    torch._dynamo.reset()
+    compiled = torch.compile(lambda x: sample(torch.view_as_complex(2 * x)), mode="reduce-overhead", fullgraph=True)
+    with freqdg.backend(backend), choice.remembered({}):
+        if called_before:
+            sample(*sample.inputs(device="cuda"))
+        for _ in range(4):  # a warm-up, a capture and replays
+            (x,) = sample.make(3)
+            assert error(compiled(torch.view_as_real(x).cuda()), sample.oracle(2 * x)) < 1e-4

@@ -121,7 +121,7 @@ def test_a_batch_past_the_grid_limit(target, sample):
         ("classify", [(64, 4096), (1, 4096), (3, 64)]),
     ],
 )
-def test_more_than_two_to_the_31_elements(ran, device, name, shapes):
+def test_more_than_two_to_the_31_elements(ran, kernels_win, device, name, shapes):
     sample = SAMPLES[name]
     small = [torch.rand(shape, device=device) for shape in shapes]
     small[: sample.batched] = [x[None].bfloat16() for x in small[: sample.batched]]

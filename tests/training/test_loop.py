@@ -4,6 +4,7 @@ import shutil
 import signal
 import subprocess
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -11,6 +12,7 @@ import torch
 
 from freqdg.cli import main
 from freqdg.ops.native import spectral_filter
+from freqdg.training.hardware import join_world
 from freqdg.training.run_folder import read_tensors
 from freqdg.training.stepper import Stepper
 from tests.datasets import write_image
@@ -66,7 +68,7 @@ def test_each_method_learns_through_the_kernels(data, tmp_path, method):
 
 @pytest.mark.parametrize("method", ["ffdi", "famlp"])
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def test_losses_agree_with_the_reference_back_end(data, tmp_path, method, device):
+def test_losses_agree_with_the_reference_back_end(data, tmp_path, kernels_win, method, device):
     flags = "--device", device, "--set", "learning_rate=0.001"  # at a rate that overshoots, rounding errors explode
     for backend in ("auto", "reference"):
         assert train(data, tmp_path / backend, "--backend", backend, *flags, method=method, steps=4) == 0
@@ -95,11 +97,50 @@ def test_the_target_steers_nothing(data, tmp_path):
     assert result(tmp_path / "b")["target_accuracy"] == pytest.approx(100 / 3)
 
 
-def test_a_wrong_kernel_stops_the_run_before_its_first_step(data, tmp_path, monkeypatch, capsys):
+def test_a_run_trains_right_past_a_wrong_kernel(data, tmp_path, probed, monkeypatch):
+    flags = "--set", "learning_rate=0.001"
+    train(data, tmp_path / "right", "--backend", "reference", *flags, method="famlp", steps=4)
     real = spectral_filter.backward
-    monkeypatch.setattr(spectral_filter, "backward", lambda *args: [1.001 * grad for grad in real(*args)])
-    assert train(data, tmp_path / "run") == 1
-    assert "native kernel for spectral_filter" in capsys.readouterr().err and not (tmp_path / "run").exists()
+    monkeypatch.setattr(spectral_filter, "backward", lambda *args: [None if g is None else -g for g in real(*args)])
+    with pytest.warns(RuntimeWarning, match="spectral_filter.*the native kernel is wrong"):
+        assert train(data, tmp_path / "run", *flags, method="famlp", steps=4) == 0
+    assert result(tmp_path / "run")["backends"] == dict.fromkeys(OPS["famlp"], "native") | {
+        "spectral_filter": "reference"
+    }
+    assert losses(tmp_path / "run") == pytest.approx(losses(tmp_path / "right"), rel=1e-4)
+
+
+def test_a_run_resumes_with_its_choices_where_the_clock_says_otherwise(data, tmp_path, probed, monkeypatch):
+    train(data, tmp_path / "whole")
+    with monkeypatch.context() as patch:
+        interrupt_at(patch, 6)
+        train(data, tmp_path / "resumed")
+    probed.restart(keep_disk=False)
+    probed.costs["native"] = lambda batch: 9
+    train(data, tmp_path / "resumed"), train(data, tmp_path / "new")
+    assert_identical(tmp_path / "whole", tmp_path / "resumed")
+    assert [set(result(tmp_path / run)["backends"].values()) for run in ("resumed", "new")] == [
+        {"native"},
+        {"reference"},
+    ]
+
+
+def test_a_back_end_that_cannot_serve_the_run_leaves_no_folder(data, tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(spectral_filter, "declines", lambda *_: "it is on strike")
+    assert train(data, tmp_path / "run", "--backend", "native") == 1
+    assert "it is on strike" in capsys.readouterr().err and not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize("fails", [False, True])
+def test_only_a_process_that_has_not_failed_waits_for_the_others_to_shut_down(monkeypatch, fails):
+    calls = []
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    for name in ("init_process_group", "get_rank", "get_world_size", "destroy_process_group"):
+        monkeypatch.setattr(torch.distributed, name, lambda *_, name=name: calls.append(name))
+    with suppress(OSError), join_world(torch.device("cpu")):
+        if fails:
+            raise OSError
+    assert "init_process_group" in calls and ("destroy_process_group" in calls) != fails
 
 
 @pytest.mark.parametrize(("method", "precision"), [("famlp", "bfloat16"), ("ffdi", "float16")])

@@ -1,0 +1,105 @@
+"""`auto` on a GPU: a kernel serves a call only once it has been found right, and faster than the reference."""
+
+import threading
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.fx._symbolic_trace import is_fx_symbolic_tracing
+
+from freqdg.errors import BackendError
+
+
+class _Call(NamedTuple):
+    """All that a choice depends on, in a form that is quick to make and to look up."""
+
+    op: str
+    device: torch.device
+    dtype: torch.dtype
+    sizes: tuple[Any, ...]  # each tensor's shape, then the rank if there is one
+    precision: str
+    deterministic: bool
+
+
+_settled: dict[_Call, str] = {}
+_ledgers: list[dict[str, str]] = []
+_thread = threading.local()
+
+
+@contextmanager
+def remembered(choices: dict[str, str]) -> Iterator[None]:
+    """Adds each choice, on any thread, to `choices`, where it holds for every batch size.
+
+    Those already there stand, unless the kernel is wrong on this machine.
+    """
+    _ledgers.append(choices)
+    _settled.clear()
+    try:
+        yield
+    finally:
+        _ledgers.pop()
+        _settled.clear()
+
+
+@contextmanager
+def without_probes() -> Iterator[None]:
+    _thread.tracing = True
+    try:
+        yield
+    finally:
+        _thread.tracing = False
+
+
+def _is_capturing(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+
+
+def _is_tracing() -> bool:
+    return getattr(_thread, "tracing", False) or torch.compiler.is_compiling() or is_fx_symbolic_tracing()
+
+
+def _choose(call: _Call, arguments: tuple[Any, ...], kernels: list[str], needs_kernel: bool) -> str:
+    from freqdg.ops.probe import Probe, Unknown  # it calls the ops, which call this module
+
+    probe = Probe(call.op, arguments, may_run=not (_is_capturing(call.device) or _is_tracing()))
+    right = (name for name in kernels if probe.is_right(name))
+    ledger = _ledgers[-1] if _ledgers else {}
+    try:
+        if needs_kernel:
+            return next(right, "reference")
+        if (name := ledger.get(probe.label)) != "reference" and not (name in kernels and probe.is_right(name)):
+            name = next(right, "reference") if call.deterministic else probe.fastest(list(right))
+    except Unknown:
+        return "reference"
+    _settled[call] = ledger[probe.label] = name
+    return name
+
+
+def earned(op: str, arguments: tuple[Any, ...], kernels: Iterable[str], waits: bool) -> str:
+    """The back end for a call. `kernels` accept it, and come in the order that holds when timing may play no part."""
+    x: Tensor = arguments[0]
+    sizes = tuple(a.shape for a in arguments if isinstance(a, Tensor)) + arguments[1:] * (op == "low_rank_project")
+    settings = torch.backends.cuda.matmul.fp32_precision, torch.are_deterministic_algorithms_enabled()
+    call = _Call(op, x.device, x.dtype, sizes, *settings)
+    name = _settled.get(call)
+    if name in (None, "reference") and waits and _is_capturing(x.device):
+        name = _choose(call, arguments, list(kernels), needs_kernel=True)  # a slower kernel is better than none
+        if name == "reference":
+            raise BackendError(
+                f"{op}: a CUDA graph cannot capture this call. PyTorch's route waits for the GPU, and no kernel has "
+                "been found right for it. Run the call once before capturing; if this error stays, keep it out of "
+                "the graph"
+            )
+    return name or _choose(call, arguments, list(kernels), needs_kernel=False)
+
+
+def is_settled_on_kernels(op: str, device: torch.device, dtype: torch.dtype, sizes: tuple[int, ...]) -> bool:
+    """Whether such calls of an op on one tensor have been made, and all went to a kernel. `sizes` has no batch."""
+    names = {
+        name
+        for call, name in list(_settled.items())
+        if call[:3] == (op, device, dtype) and (*call.sizes[0][1:], *call.sizes[1:]) == sizes
+    }
+    return bool(names) and "reference" not in names

@@ -1,0 +1,150 @@
+"""Trying a kernel beside the reference on seeded inputs of a call's shape: is it right, and is it faster?"""
+
+import math
+import warnings
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+
+from freqdg.ops import dispatch, verdicts
+from freqdg.ops.clock import seconds
+from freqdg.ops.verify import Case, Comparer, allows_tf32, results
+
+# A probe's inputs and output have about this many elements each: enough to fill a GPU, and little of its memory.
+ELEMENTS, _MOST_SAMPLES = 1 << 22, 4096
+_SECONDS_A_ROUND, _ROUNDS = 0.01, 3
+
+_found: dict[tuple[torch.device, str], Any] = {}
+_reported: set[tuple[str, str]] = set()
+
+
+class Unknown(Exception):
+    """There is no verdict, and this is no time to probe."""
+
+
+def _is_transient(error: Exception) -> bool:
+    """A lack of memory or of disk says nothing of the kernel."""
+    return isinstance(error, (OSError, MemoryError, torch.OutOfMemoryError)) or any(
+        sign in str(error) for sign in ("out of memory", "ALLOC_FAILED")
+    )
+
+
+def summary(error: Exception) -> str:
+    return f"{type(error).__name__}: {str(error).strip()[:500]}"
+
+
+def _apart(work: Callable[[], Any], device: torch.device) -> Any:
+    """On a new thread, which has none of the caller's modes: autocast, inference, torch.func, saved-tensor hooks."""
+
+    def run() -> Any:
+        dispatch.hide_thread()
+        # The caller may be autograd's own thread for this device, so the backward cannot wait for that.
+        with (
+            torch.cuda.device(device if device.type == "cuda" else -1),
+            torch.autograd.set_multithreading_enabled(False),
+        ):
+            return work()
+
+    with ThreadPoolExecutor(1, "freqdg-probe") as pool:
+        return pool.submit(run).result()
+
+
+def _fault(case: Case, kernel: str, device: torch.device) -> str:
+    """Empty if there is none."""
+    comparer = Comparer.of(case, device, in_float64=False)
+    try:
+        comparison = comparer.compare(kernel)
+    except Exception as error:  # compilers and drivers raise all kinds
+        if _is_transient(error):
+            raise
+        return f"fails ({summary(error)})"
+    return "" if comparison.passed else f"is wrong, with {comparison}"
+
+
+def times(case: Case, backends: list[str], device: torch.device) -> dict[str, float]:
+    """Forward and backward. The back ends take turns, and each keeps its best, since other work can only add."""
+    inputs, grad = case.inputs(device), case.gradient(device)
+    calls = {name: partial(results, case, name, inputs, grad) for name in backends}
+    for call in calls.values():
+        call()
+    best = {name: seconds(call, device) for name, call in calls.items()}
+    for name in backends * _ROUNDS:
+        if best[name] < 4 * min(best.values()):  # one that far behind has lost
+            repeats = min(math.ceil(_SECONDS_A_ROUND / best[name]), 10)
+            best[name] = min(best[name], seconds(calls[name], device, repeats))
+    return best
+
+
+class Probe:
+    """The verdicts on a call's op, device, dtype and shape. Each is reached once, and holds for every batch size."""
+
+    def __init__(self, op: str, arguments: tuple[Any, ...], may_run: bool) -> None:
+        self.case = Case.observed(op, arguments).with_batch(1)
+        self.device, self.batch, self.may_run = arguments[0].device, len(arguments[0]), may_run
+        rank = f", rank {self.case.option}" * (op == "low_rank_project")
+        self.label = f"{op} {' '.join(str(list(shape)) for shape in self.case.shapes)}{rank}, {self.case.dtype}"
+        data = self.case.shapes[: len(self.case.shapes) - self.case.has_parameter]
+        samples = ELEMENTS // max(map(math.prod, (*data, self.case.output_shape)))
+        self.full = 1 << (min(max(samples, 2), _MOST_SAMPLES).bit_length() - 1)
+
+    def is_right(self, kernel: str) -> bool:
+        def judge() -> str:  # on an odd batch, which fills no tile
+            case = self.case.with_batch(max(self.full - 1, 2))
+            fault = _fault(case, kernel, self.device)
+            # Negative entries take another branch. A feature of one number has no gradient for it to get wrong.
+            if not fault and case.is_bilinear and case.shapes[0][1] * case.shapes[1][1] > 1:
+                return _fault(replace(case, signed=True), kernel, self.device)
+            return fault
+
+        def report(fault: str) -> None:
+            if fault:
+                advice = f"Please report this. Deleting {verdicts.folder()} gives it another try"
+                self._warn(kernel, f"the {kernel} kernel {fault}. {advice}")
+
+        return self._verdict(kernel, judge, report) == ""
+
+    def fastest(self, kernels: list[str]) -> str:
+        """Launches decide a small batch and throughput a large one, so both are timed, and a line joins them."""
+        backends = ["reference", *kernels]
+
+        def judge() -> list[dict[str, float]]:
+            return [times(self.case.with_batch(batch), backends, self.device) for batch in (1, self.full)]
+
+        if not kernels or (timed := self._verdict(" or ".join(backends), judge)) is None:
+            return "reference"
+        share = (min(self.batch, self.full) - 1) / (self.full - 1)
+        return min(backends, key=lambda name: (1 - share) * timed[0][name] + share * timed[1][name])
+
+    def _verdict(self, subject: str, judge: Callable[[], Any], report: Callable[[Any], None] = lambda _: None) -> Any:
+        """From this process, else from the disk, else from `judge`. None if the probe itself could not run."""
+        key = self.device, f"{subject}: {self.label}{', TF32' * allows_tf32(self.device)}"
+        if key in _found:
+            return _found[key]
+        verdict = verdicts.read(*key)
+        if verdict is None and not self.may_run:
+            raise Unknown
+        if verdict is None:
+            if self.device.type == "cuda":  # the caller's work must not be timed, nor its errors blamed on a kernel
+                torch.cuda.synchronize(self.device)
+            with verdicts.exclusive(*key):
+                if (verdict := verdicts.read(*key)) is None:  # unless this waited for another process's probe
+                    try:
+                        verdict = _apart(judge, self.device)
+                    except Exception as error:
+                        self._warn("probe", f"its kernels could not be tried ({summary(error)})")
+                    else:
+                        verdicts.write(*key, verdict)
+                        report(verdict)
+        _found[key] = verdict
+        return verdict
+
+    def _warn(self, subject: str, reason: str) -> None:
+        """Once for an op, however many of its shapes are affected."""
+        if (key := (self.case.op, subject)) not in _reported:
+            _reported.add(key)
+            message = f"freqdg takes another route for {self.label}, on {self.device}: {reason}"
+            warnings.warn(message, RuntimeWarning, stacklevel=2)
