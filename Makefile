@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.freqdg-installed
 
-.PHONY: setup demo test lint bench sanitize gpu-check
+.PHONY: setup demo test lint bench sanitize gpu-wheels gpu-check
 
 setup: $(INSTALLED)
 
@@ -39,6 +39,13 @@ sanitize: setup
 	ASAN_OPTIONS=detect_leaks=0 PYTHONPATH=build/sanitized:. $(BIN)/python -P -m pytest -q -s -o pythonpath= \
 		tests/ops -k "(baseline or avx or thread_count or sanitizers) and not penalty and not gpu"
 
-# Offline, with the packages that $(PYTHON) already has. STAGES picks some; OUT is where the log and the record go.
+# Where there is a network: what the GPU machine lacks, as wheels for its Python. gpu-check installs them.
+gpu-wheels:
+	rm -rf build/wheels
+	$(PYTHON) -m pip download -q --only-binary=:all: --python-version $(or $(GPU_PYTHON),3.12) --dest build/wheels \
+		--platform manylinux_2_28_x86_64 --platform manylinux2014_x86_64 $(or $(PACKAGES),pydantic)
+
+# Offline, with the packages that $(PYTHON) already has.
 gpu-check:
-	$(PYTHON) -m bench.gpu_check $(STAGES) $(if $(OUT),--out $(OUT))
+	@exec $(PYTHON) -m bench.gpu_check $(STAGES) $(if $(MINUTES),--minutes $(MINUTES)) \
+		$(if $(OUT),--out "$(OUT)")

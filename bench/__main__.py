@@ -1,15 +1,16 @@
 """Measures freqdg beside its fastest alternatives, saves one record per hardware, and rewrites docs/performance.md.
 
-Every row is saved as soon as it is measured.
+Every row is saved as soon as it is measured, and leaves the record's other rows as they are.
 """
 
 import argparse
-import json
 import os
 import re
 import subprocess
 import sys
+import traceback
 from collections.abc import Callable, Iterator
+from datetime import UTC, datetime
 from functools import partial
 from importlib.metadata import version
 from importlib.util import find_spec
@@ -18,8 +19,8 @@ from typing import Any
 
 import torch
 
-from bench import RESULTS, ROOT
-from bench.cases import op_cases, scaling_cases
+from bench import RESULTS, ROOT, records
+from bench.cases import headline_cases, op_cases, scaling_cases
 from bench.measure import machine_limits
 from bench.ops import measure_case
 from bench.transforms import TRANSFORMS, measure_transform
@@ -44,10 +45,11 @@ def _commit() -> str:
     return result.stdout.strip() or os.environ.get("FREQDG_COMMIT", "unknown")
 
 
-def _jobs(stage: str, device: torch.device) -> Iterator[tuple[str, Callable[[], dict[str, Any]]]]:
+def _jobs(stage: str, device: torch.device, rows: str) -> Iterator[tuple[str, Callable[[], dict[str, Any]]]]:
     if stage == "ops":
         for case in op_cases(device):
-            yield f"{case.label} {case.dtype}", partial(measure_case, case, device, True)
+            if rows in ("all", "headline" if case in headline_cases(device) else "others"):
+                yield f"{case.label} {case.dtype}", partial(measure_case, case, device, True)
     elif stage == "transforms":
         for name in TRANSFORMS:
             yield name, partial(measure_transform, name, device)
@@ -62,32 +64,45 @@ def _jobs(stage: str, device: torch.device) -> Iterator[tuple[str, Callable[[], 
             yield label, partial(measure_step, label, device)
 
 
+def _measure(args: argparse.Namespace) -> None:
+    device, started = torch.device(args.device), datetime.now(UTC).isoformat(timespec="seconds")
+    versions = {name: version(name) for name in ("torch", "triton", "ducc0") if find_spec(name)}
+    run = {"commit": _commit(), "versions": versions, "limits": machine_limits(device)}
+    about = {"hardware": _hardware(device), "runs": {started: run}}
+    failed = []
+    for stage in args.stages:
+        for name, job in _jobs(stage, device, args.rows):
+            if not re.search(args.only, name):
+                continue
+            try:
+                row: dict[str, Any] = job() | {"run": started}
+            except (Exception, SystemExit):  # the other rows are still worth having
+                traceback.print_exc()
+                failed.append(name)
+                continue
+            records.merge(args.results, about | {stage: {name: row}})
+            times = ", ".join(f"{who} {ms[1]:.3g}" for who, ms in row.get("both", row)["ms"].items())
+            print(f"{name}: {times} ms", *row.get("excluded", {}).items(), flush=True)
+    if failed:
+        sys.exit(f"These rows failed: {'; '.join(failed)}")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m bench", description=__doc__)
     parser.add_argument("--stages", nargs="+", choices=STAGES, default=STAGES)
     parser.add_argument("--only", default="", metavar="REGEX", help="only the rows whose name matches")
+    parser.add_argument("--rows", choices=["all", "headline", "others"], default="all", help="of the ops stage")
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu", choices=["cpu", "cuda"])
     parser.add_argument("--results", type=Path, default=RESULTS, metavar="DIR", help="where the record goes")
+    parser.add_argument("--merge", type=Path, nargs="+", metavar="FILE", help="measure nothing; add these records")
     args = parser.parse_args()
     if any(os.environ.get(name) != value for name, value in _ALLOCATOR.items()):
         os.execve(sys.executable, sys.orig_argv, os.environ | _ALLOCATOR)
 
-    device, commit = torch.device(args.device), _commit()
-    if set(args.stages) != {"docs"}:
-        hardware = _hardware(device)
-        path = args.results / f"{re.sub(r'[^a-z0-9]+', '-', hardware.lower())}.json"
-        record: dict[str, Any] = json.loads(path.read_text()) if path.exists() else {"hardware": hardware}
-        record["versions"] = {name: version(name) for name in ("torch", "triton", "ducc0") if find_spec(name)}
-        record["limits"] = machine_limits(device)
-        args.results.mkdir(parents=True, exist_ok=True)
-        for stage in args.stages:
-            for name, job in _jobs(stage, device):
-                if re.search(args.only, name):
-                    row: dict[str, Any] = job() | {"commit": commit}
-                    record.setdefault(stage, {})[name] = row
-                    path.write_text(json.dumps(record, indent=1) + "\n")
-                    times = ", ".join(f"{who} {ms[1]:.3g}" for who, ms in row.get("both", row)["ms"].items())
-                    print(f"{name}: {times} ms", *row.get("excluded", {}).items(), flush=True)
+    for path in args.merge or ():
+        records.merge(args.results, records.read(path))
+    if not args.merge and set(args.stages) != {"docs"}:
+        _measure(args)
     if "docs" in args.stages:
         from bench.document import write_page
 

@@ -44,6 +44,17 @@ def op_cases(device: torch.device) -> list[Case]:
     return [*filters, *projections, *bilinear, *halves]
 
 
+def headline_cases(device: torch.device) -> list[Case]:
+    """The rows to take first when time is short: the token and grid filters, and single-precision FAMLP and FFDI."""
+
+    def leads(case: Case) -> bool:
+        if case.op == "spectral_filter":
+            return case.shapes[0][1] != 3
+        return case.dtype != torch.bfloat16 and (case.op == "low_rank_project" or case.output_shape[1] == 7)
+
+    return list(filter(leads, op_cases(device)))
+
+
 def scaling_cases() -> dict[str, list[Case]]:
     """From batch 1 to ten times the usual batch, and to ten times the usual width (for bilinear, the feature's)."""
     return {

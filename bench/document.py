@@ -8,8 +8,8 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
-from bench import RESULTS, ROOT
-from bench.peers import OURS
+from bench import RESULTS, ROOT, records
+from bench.peers import KERNELS, OURS
 from bench.targets import CPU_TARGETS
 
 PAGE = ROOT / "docs" / "performance.md"
@@ -29,7 +29,7 @@ def _number(value: float) -> str:
 
 
 def _fastest_peer(times: dict[str, list[float]]) -> tuple[str, float]:
-    name = min(times.keys() - {OURS}, key=lambda name: times[name][1])
+    name = min(sorted(times.keys() - {OURS, *KERNELS}), key=lambda name: times[name][1])
     return name, times[name][1]
 
 
@@ -48,10 +48,11 @@ def _op_table(record: Row, direction: str, clock: str) -> str:
         times = row[direction][clock]
         (low, ours, high), (peer, theirs) = times[OURS], _fastest_peer(times)
         plain = _eager(times)
-        share = _floor_ms(row[direction], row["dtype"], record["limits"]) / ours
+        share = _floor_ms(row[direction], row["dtype"], record["runs"][row["run"]]["limits"]) / ours
+        case = f"`{row['case']}`" + ", by the reference" * (row["backend"] == "reference")
         rows.append(
             [
-                *(f"`{row['case']}`", row["dtype"], f"{_number(ours)} ({_number(low)}–{_number(high)})"),
+                *(case, row["dtype"], f"{_number(ours)} ({_number(low)}–{_number(high)})"),
                 *(
                     f"{peer}, {_number(theirs)}",
                     f"**{theirs / ours:.1f}×**",
@@ -91,16 +92,32 @@ def _memory_table(record: Row) -> str:
     rows = []
     for row in record["ops"].values():
         peaks = row["peak_mib"]
-        leanest, plain = min(peaks.keys() - {OURS}, key=peaks.get), _eager(peaks)
+        leanest, plain = min(sorted(peaks.keys() - {OURS, *KERNELS}), key=peaks.get), _eager(peaks)
         cells = [f"{row['gradient_mib']:.0f}", f"{peaks[OURS]:.0f}", f"{plain:.0f}" if plain else "-"]
         rows.append([f"`{row['case']}`", row["dtype"], *cells, f"{leanest}, {peaks[leanest]:.0f}"])
     return _table("case | dtype | the gradients | freqdg | eager | leanest peer", rows)
 
 
+def _reference_table(record: Row) -> str:
+    rows = []
+    for row in record["ops"].values():
+        times, peaks = row["both"]["ms"], row["peak_mib"]
+        if (peer := next((name for name in ("eager", "Gram + eigh") if name in times), None)) and "reference" in times:
+            ours = times["reference"][1]
+            memory = f"{peaks['reference']:.0f}", f"{peaks[peer]:.0f}"
+            rows.append(
+                [f"`{row['case']}`", row["dtype"], _number(ours), peer, f"{times[peer][1] / ours:.2f}×", *memory]
+            )
+    return _table("case | dtype | ms | peer | speed-up | peak MiB | the peer's", rows)
+
+
 def _scaling(record: Row, stem: str) -> str:
-    series = defaultdict(list)
+    found = defaultdict(list)
     for name, row in record["scaling"].items():
-        series[name.partition(" / ")[0]].append(row)
+        found[name.partition(" / ")[0]].append(row)
+    series = {name: points for name, points in found.items() if len(points) >= 3}  # a run may have been cut short
+    if not series:
+        return "Too few sizes were measured.\n"
     figure, rows = Figure(figsize=(13, 5.2), layout="constrained"), []
     for axes, (name, points) in zip(
         figure.subplots(2, (len(series) + 1) // 2, squeeze=False).flat, series.items(), strict=False
@@ -117,21 +134,19 @@ def _scaling(record: Row, stem: str) -> str:
         eager = [_eager(point["both"]["ms"]) for point in points]
         growth = [f"{values[-1] / values[-3]:.1f}×" for values in (work, ours, memory)]
         growth.append(f"{eager[-1][1] / eager[-3][1]:.1f}×" if eager[-1] and eager[-3] else "-")
-        least = [min(point["both"]["ms"]["reference"][1] / t for point, t in zip(points, ours, strict=True))]
-        least.append(min(p / t for p, t in zip(peers, ours, strict=True)))
+        least = min(p / t for p, t in zip(peers, ours, strict=True))
         rows.append(
             [
                 name,
                 f"`{points[-3]['case']}` to `{points[-1]['case'].partition(' ')[2]}`",
                 *growth,
-                *(f"{r:.1f}×" for r in least),
+                f"{least:.1f}×",
             ]
         )
     figure.axes[0].legend()
     figure.savefig(PAGE.parent / "images" / f"{stem}.png", dpi=80)
     header = (
-        "sweep | range | work grows | time grows | memory grows | eager's time grows | least ratio to the reference | "
-        "to the fastest peer"
+        "sweep | range | work grows | time grows | memory grows | eager's time grows | least ratio to the fastest peer"
     )
     return f"![Time against work](images/{stem}.png)\n\n{_table(header, rows)}"
 
@@ -148,14 +163,20 @@ def _steps_table(record: Row) -> str:
     return _table("step | batch | autocast | model | images a second | time over freqdg's", rows)
 
 
-def _hardware_section(record: Row, stem: str) -> list[str]:
-    limits, stages = record["limits"], [record.get(stage, {}) for stage in ("ops", "scaling", "steps", "transforms")]
-    commits = ", ".join(sorted({row["commit"] for stage in stages for row in stage.values()}))
+def _run_sentence(run: Row) -> str:
+    limits = run["limits"]
     half = f" and {limits['bfloat16']:.0f} in bfloat16" if "bfloat16" in limits else ""
+    return (
+        f"{', '.join(f'{name} {number}' for name, number in run['versions'].items())}; commit {run['commit']}. "
+        f"Measured limits: {limits['bandwidth']:.0f} GB/s, {limits['float32']:.0f} GFLOP/s in float32{half}."
+    )
+
+
+def _hardware_section(record: Row, stem: str) -> list[str]:
+    stages = [record.get(stage, {}) for stage in ("ops", "scaling", "steps", "transforms")]
     parts = [
         f"## {record['hardware']}\n",
-        f"{', '.join(f'{name} {number}' for name, number in record['versions'].items())}; commit {commits}. Measured "
-        f"limits: {limits['bandwidth']:.0f} GB/s, {limits['float32']:.0f} GFLOP/s in float32{half}. "
+        f"{' '.join(map(_run_sentence, record['runs'].values()))} "
         f"Every contender's times and errors are in [the record](../bench/results/{stem}.json).\n",
     ]
     if stages[0]:
@@ -164,6 +185,8 @@ def _hardware_section(record: Row, stem: str) -> list[str]:
                 if all(clock in row[direction] for row in stages[0].values()):
                     parts += [f"### {title}{suffix}\n", _op_table(record, direction, clock)]
         parts += ["### Peak memory above the inputs, forward + backward, MiB\n", _memory_table(record)]
+        if any("reference" in row["both"]["ms"] for row in stages[0].values()):
+            parts += ["### The reference back end, forward + backward\n", _reference_table(record)]
         if "threads" in record["hardware"]:
             parts += ["### Targets\n", _target_table(record)]
     if stages[3]:
@@ -209,5 +232,5 @@ def write_page() -> None:
     (PAGE.parent / "images").mkdir(exist_ok=True)
     parts = [PAGE.read_text().partition(MARKER)[0] + MARKER + "\n"]
     for path in sorted(RESULTS.glob("*.json")):
-        parts += _hardware_section(json.loads(path.read_text()), path.stem)
+        parts += _hardware_section(records.read(path), path.stem)
     PAGE.write_text("\n".join(parts + _compiled_section()))

@@ -1,125 +1,141 @@
-"""Everything that needs a GPU, offline, in stages of at most eight minutes that save as they go.
+"""Everything that needs a GPU, offline, most valuable first: at most three commands of nine minutes.
 
-It uses the running Python's own packages and installs freqdg into build/gpu-check. The log and the benchmark's record
-go to --out. A later call can run any stages, building first if need be.
+It uses the running Python's own packages, and installs freqdg and any wheels in build/wheels into build/gpu-check. The
+log and the benchmark's record go to --out. Each command ends by saying what it left out, and how to go on.
 """
 
 import argparse
+import hashlib
 import os
 import shutil
-import signal
 import subprocess
 import sys
-import time
+import tempfile
 from importlib.util import find_spec
 from pathlib import Path
 
 from bench import ROOT
+from bench.stages import CUT_OFF, OK, Stage, run_stages
 
-_STAGE_SECONDS = 480
-_SITE = ROOT / "build" / "gpu-check"
+MINUTES = 9
+_SITE, _WHEELS = ROOT / "build" / "gpu-check", ROOT / "build" / "wheels"
+_STAMP = _SITE / "source-digest"
 _PYTHON = [sys.executable, "-P"]  # the installed package, not the checkout's folder of the same name
-_SMALL = [
-    *("tests/ops/test_tensors.py", "tests/ops/test_augment.py"),
-    *("-k", "(non_finite and nan or nan_stays_in_its_plane) and not reference"),
-]
+# Says what is missing before a stage has spent its time. Only training needs these.
+_REQUIREMENTS = """
+import importlib.util, sys
+missing = [name for name in ("pydantic", "timm", "torchvision", "sklearn") if not importlib.util.find_spec(name)]
+sys.exit(f"Missing: {', '.join(missing)}. Bring it with `make gpu-wheels PACKAGES=...`" if missing else 0)
+"""
 
 
-def _stages(out: Path, rehearse: bool) -> dict[str, list[str]]:
-    pytest = [*_PYTHON, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider", "-o", "pythonpath="]
-    workers = ["-n", str(min(os.cpu_count() or 1, 12))] if find_spec("xdist") else []  # compiling is most of the time
-    on_gpu = ["-m", "not large", "-k", "empty_batch"] if rehearse else ["-m", "gpu and not large"]
-    bench = [*_PYTHON, "-m", "bench", "--results", str(out), *["--only", r"\[(16, 196, 32|1, 196, 64)\]"] * rehearse]
+def stages(out: Path, scratch: Path, rehearse: bool) -> list[Stage]:
+    """The first four fill a command. The next three, and the rest, each fill one that has to build again."""
+
+    def either(on_gpu: list[str], in_rehearsal: list[str]) -> list[str]:
+        return in_rehearsal if rehearse else on_gpu
+
+    def pytest(marks: str, little: str, *paths: str) -> list[str]:
+        options = ["-q", "--tb=short", "-p", "no:cacheprovider", "-o", "pythonpath="]
+        chosen = either(["-m", f"gpu and {marks}"], ["-m", "not gpu and not large", "-k", f"{little} and not triton"])
+        return [*_PYTHON, "-m", "pytest", *options, *chosen, *paths]
 
     def sanitizer(tool: str) -> list[str]:
-        wrapper = ["compute-sanitizer", f"--tool={tool}", "--error-exitcode=1", "--target-processes=all"]
-        return [*wrapper * (not rehearse), *pytest, *_SMALL, *["-m", "gpu"] * (not rehearse)]
+        wrapper = ["compute-sanitizer", f"--tool={tool}", "--error-exitcode=1", "--target-processes=application-only"]
+        return [*either(wrapper, []), *pytest("sanitized", "test", "tests/ops/test_sanitized.py"), "-v"]
 
-    def only(pattern: str) -> list[str]:
-        return [] if rehearse else ["--only", pattern]
+    def bench(stage: str, little: str, rows: str = "all") -> list[str]:
+        chosen = ["--stages", stage, "--rows", rows, *either([], ["--only", little])]
+        return [*_PYTHON, "-m", "bench", "--results", str(out), *chosen]
 
-    return {
-        "build": [
-            *_PYTHON,
-            "-m",
-            "pip",
-            "install",
-            "--no-index",
-            "--no-build-isolation",
-            "--no-deps",
-            "--upgrade",
-            "--target",
-            str(_SITE),
-            ".",
-        ],
-        "ops": [*pytest, *workers, *on_gpu, "tests/ops"],
-        "modules": [*pytest, *workers, *on_gpu, "tests/nn"],
-        "memcheck": sanitizer("memcheck"),
-        "racecheck": sanitizer("racecheck"),
-        "bench-float32": [*bench, "--stages", "ops", *only("float32|complex64")],
-        "bench-bfloat16": [*bench, "--stages", "ops", *only("bfloat16")],
-        "bench-transforms": [*bench, "--stages", "transforms"],
-        "bench-scaling": [*bench, "--stages", "scaling"],
-        "large": [*pytest, *(on_gpu if rehearse else ["-m", "gpu and large"]), "tests/ops/test_tensors.py"],
-        # These two need the package's other requirements, timm among them.
-        "training": [
-            *pytest,
-            *workers,
-            *(["-k", "losses_agree"] if rehearse else on_gpu),
-            "tests/training/test_loop.py",
-        ],
-        "bench-steps": [*bench, "--stages", "steps"],
+    def warm(what: str) -> list[str]:
+        return [*_PYTHON, "-m", "bench.warm", what, *either([], ["--first", "1"])]
+
+    workers = ["-n", str(min(os.cpu_count() or 1, 12))] if find_spec("xdist") else []  # compiling is most of the time
+    install = [*_PYTHON, "-m", "pip", "install", "--no-index", "--no-build-isolation", "--no-deps", "--no-compile"]
+    build = [*install, "--target", str(_SITE), ".", *map(str, sorted(_WHEELS.glob("*.whl")))]
+    freqdg, can_train = [*_PYTHON, "-m", "freqdg"], [*_PYTHON, "-c", _REQUIREMENTS]
+    train = [*freqdg, "train", "--method", "ffdi", "--out", str(scratch / "run"), *either([], ["--steps", "10"])]
+    tests = pytest("not large", "empty_batch", *workers, "tests/ops", "tests/nn")
+    training_tests = pytest("not large", "losses_agree", *workers, "tests/training/test_loop.py")
+    return [
+        Stage("build", 80, [build], essential=True),
+        Stage("check", 100, [warm("check"), [*freqdg, "check"]]),
+        Stage("headline", 270, [warm("headline"), bench("ops", r"196, 32\]", "headline")], saves_as_it_goes=True),
+        Stage("train", 90, [can_train, train]),
+        Stage("tests", 240, [tests]),
+        # Each tensor needs an allocation of its own, or memcheck cannot see past its end.
+        Stage("memcheck", 110, [sanitizer("memcheck")], {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}),
+        Stage("racecheck", 110, [sanitizer("racecheck")]),
+        Stage("training-tests", 120, [can_train, training_tests]),
+        Stage("large", 50, [pytest("large", "empty_batch", "tests/ops/test_tensors.py")], {"FREQDG_TEST_LARGE": "1"}),
+        Stage("bench-steps", 90, [can_train, bench("steps", "FFDI")], saves_as_it_goes=True),
+        Stage("bench-ops", 110, [bench("ops", "224.*float32", "others")], saves_as_it_goes=True),
+        Stage("bench-transforms", 45, [bench("transforms", "split")], saves_as_it_goes=True),
+        Stage("bench-scaling", 45, [bench("scaling", r"\[1, 196, 64\]")], saves_as_it_goes=True),
+    ]
+
+
+def _architecture() -> str:
+    """The GPU's, such as "90", or nothing. Building for it alone saves time."""
+    code = "import torch; print(*torch.cuda.get_device_capability(), sep='')"
+    return subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout.strip()
+
+
+def _source_digest() -> str:
+    files = [ROOT / name for name in ("pyproject.toml", "setup.py", "CMakeLists.txt")] + sorted(_WHEELS.glob("*.whl"))
+    for folder in ("csrc", "freqdg", "kernels"):
+        files += sorted(path for path in (ROOT / folder).rglob("*.*") if path.suffix not in (".pyc", ".so"))
+    return hashlib.sha256(b"".join([sys.executable.encode(), *(path.read_bytes() for path in files)])).hexdigest()
+
+
+def report(chosen: list[Stage], outcomes: dict[str, str]) -> tuple[str, bool]:
+    """What failed and what was left out, and whether the command passed."""
+    cut = [stage for stage in chosen if outcomes.get(stage.name) == CUT_OFF]
+    groups = {
+        "Failed": [name for name, outcome in outcomes.items() if outcome not in (OK, CUT_OFF)],
+        "Cut off": [stage.name for stage in cut],
+        "Left out": [stage.name for stage in chosen if stage.name not in outcomes],
     }
-
-
-def _run(command: list[str], log: Path, environment: dict[str, str]) -> str:
-    with log.open("a") as file:
-        print("$", *command, file=file, flush=True)
-        try:
-            job = subprocess.Popen(command, cwd=ROOT, env=environment, stdout=file, stderr=file, start_new_session=True)
-        except FileNotFoundError:
-            return f"FAILED: there is no {command[0]}"
-        try:
-            return "ok" if job.wait(_STAGE_SECONDS) == 0 else "FAILED"
-        except subprocess.TimeoutExpired:
-            return "FAILED: out of time"
-        finally:
-            if job.poll() is None:
-                os.killpg(job.pid, signal.SIGKILL)
+    lines = [f"{title}: {', '.join(names)}" for title, names in groups.items() if names] or ["Every stage passed."]
+    if groups["Left out"]:
+        lines.append(f'Go on with: make gpu-check STAGES="{" ".join(groups["Left out"])}"')
+    return "\n".join(lines), bool(outcomes) and not groups["Failed"] and all(stage.saves_as_it_goes for stage in cut)
 
 
 def main() -> int:
+    names = [stage.name for stage in stages(ROOT, ROOT, False)]
     parser = argparse.ArgumentParser(prog="python -m bench.gpu_check", description=__doc__)
-    parser.add_argument("stages", nargs="*", metavar="STAGE", help=f"default: all of {', '.join(_stages(ROOT, False))}")
+    parser.add_argument("stages", nargs="*", metavar="STAGE", help=f"default: all of {', '.join(names)}")
+    parser.add_argument("--minutes", type=float, help=f"for this command (default: {MINUTES})")
     parser.add_argument("--out", type=Path, default=ROOT / "build" / "gpu-results")
-    parser.add_argument("--rehearse", action="store_true", help="run a little of each stage on the CPU")
+    parser.add_argument("--rehearse", action="store_true", help="run a little of each stage on the CPU, unhurried")
     args = parser.parse_args()
-    out = args.out.resolve()
-    stages = _stages(out, args.rehearse)
-    if unknown := set(args.stages) - set(stages):
-        parser.error(f"there is no stage {unknown.pop()!r}")
-    probe = [sys.executable, "-c", "import torch; assert torch.cuda.is_available()"]
-    if not args.rehearse and subprocess.call(probe, stderr=subprocess.DEVNULL):
+    if unknown := set(args.stages) - set(names):
+        parser.error(f"there is no stage {unknown.pop()!r}; they are {', '.join(names)}")
+    if not (architecture := "90" if args.rehearse else _architecture()):
         parser.error("PyTorch sees no GPU here; --rehearse tries the stages on the CPU")
+
+    digest, wanted, out = _source_digest(), set(args.stages or names), args.out.resolve()
+    if "build" in wanted or not _STAMP.exists() or _STAMP.read_text() != digest:
+        wanted.add("build")
+        shutil.rmtree(_SITE, ignore_errors=True)
     out.mkdir(parents=True, exist_ok=True)
     paths = [str(_SITE), str(ROOT), *filter(None, [os.environ.get("PYTHONPATH")])]
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(paths), "PYTHONUNBUFFERED": "1"}
-    environment |= {"FREQDG_NATIVE": "1", "FREQDG_CUDA": "1", "FREQDG_TEST_LARGE": "1"}
-    chosen, failed = args.stages or list(stages), False
-    for name in chosen if "build" in chosen or _SITE.exists() else ["build", *chosen]:
-        if name == "build":
-            shutil.rmtree(_SITE, ignore_errors=True)
-        # Each tensor needs an allocation of its own, or memcheck cannot see past its end.
-        extra = {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"} if name == "memcheck" else {}
-        began, log = time.monotonic(), out / "gpu-check.log"
-        outcome = _run(stages[name], log, environment | extra)
-        print(f"{name}: {outcome} in {time.monotonic() - began:.0f} s", flush=True)
-        if outcome != "ok":
-            failed = True
-            print(*log.read_text().splitlines()[-25:], sep="\n", flush=True)
-            if name == "build":
-                break
-    return int(failed)
+    environment |= {"FREQDG_NATIVE": "1", "FREQDG_CUDA": "1", "CUDAARCHS": architecture}
+    environment |= {"CUDA_VISIBLE_DEVICES": ""} if args.rehearse else {}
+    log, seconds = out / "gpu-check.log", 60 * (args.minutes or (60 if args.rehearse else MINUTES))
+    with tempfile.TemporaryDirectory() as scratch:
+        chosen = [stage for stage in stages(out, Path(scratch), args.rehearse) if stage.name in wanted]
+        outcomes = run_stages(chosen, seconds, log, environment)
+    if outcomes.get("build") == OK:
+        _STAMP.write_text(digest)
+    summary, passed = report(chosen, outcomes)
+    print(summary)
+    with log.open("a") as file:
+        print(summary, file=file)
+    return int(not passed)
 
 
 if __name__ == "__main__":

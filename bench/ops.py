@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 
 from bench.cases import least_work, make_inputs
-from bench.measure import Call, captured, in_turn, peak_mib, tensor_peak_mib
-from bench.peers import OURS, Contender, contenders
+from bench.measure import captured, in_turn, peak_mib, tensor_peak_mib
+from bench.peers import KERNELS, OURS, Contender, contenders
 from freqdg.ops import dispatch
+from freqdg.ops.clock import Call
 from freqdg.ops.verify import Case, expected_results, relative_error
 
 # A peer may be far less accurate than freqdg promises and still be timed, but it must compute the same thing.
@@ -47,13 +48,13 @@ def _checked(
         try:
             out = entrant.function(*inputs)
             results = [out, *torch.autograd.grad(out, inputs, grad)]
-        except RuntimeError as error:
+        except Exception as error:  # Triton's compiler has kinds of its own
             if entrant.name == OURS:
                 raise
-            excluded[entrant.name] = str(error).splitlines()[0]
+            excluded[entrant.name] = f"{type(error).__name__}: {error}".splitlines()[0]
             continue
         first, *rest = (relative_error(*pair) for pair in zip(results, expected, strict=True))
-        limits = case.tolerances(grad.device) if entrant.name == OURS else (PEER_TOLERANCE,) * 2
+        limits = case.tolerances(grad.device) if entrant.name in (OURS, *KERNELS) else (PEER_TOLERANCE,) * 2
         if first <= limits[0] and max(rest) <= limits[1]:
             errors[entrant.name] = [float(f"{e:.2g}") for e in (first, max(rest))]
         elif entrant.name == OURS:

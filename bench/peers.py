@@ -15,6 +15,7 @@ import freqdg
 from freqdg.ops.verify import Case
 
 OURS = "freqdg"
+KERNELS = ("triton", "native")  # ours too, by name: on a GPU they are timed whether or not `auto` takes them
 
 
 @dataclass(frozen=True)
@@ -118,9 +119,11 @@ def _through(backend: str, case: Case, *inputs: Tensor) -> Tensor:
 
 
 def contenders(case: Case, device: torch.device, compiled: bool = True) -> list[Contender]:
-    """freqdg under `auto` first, then its reference back end, then the peers."""
+    """freqdg under `auto` first, then its other back ends, then the peers."""
     gpu, solves = device.type == "cuda", case.op == "low_rank_project"
     found = [Contender(OURS, case), Contender("reference", partial(_through, "reference", case), not solves)]
+    if gpu:
+        found += [Contender(name, partial(_through, name, case)) for name in KERNELS[: 1 + solves]]
     if solves:
         eager: Callable[..., Tensor] = partial(gram_projection, rank=case.option)
         found += [

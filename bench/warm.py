@@ -1,0 +1,51 @@
+"""Compiles, on every core, what `freqdg check` or the headline rows would compile one after another.
+
+It only fills Triton's and Inductor's caches. Nothing runs under `auto`, whose timings the other workers would spoil.
+"""
+
+import argparse
+import multiprocessing
+import os
+from concurrent.futures import ProcessPoolExecutor
+
+import torch
+
+from bench.cases import headline_cases
+from bench.peers import KERNELS, contenders
+from freqdg.cli.kernels import trials
+from freqdg.ops.verify import Case, Comparer
+from freqdg.training.hardware import choose_device
+
+_MOST_WORKERS = 12
+
+
+def _compile(case: Case, name: str) -> None:
+    device = choose_device(None)
+    if name in KERNELS:
+        Comparer.of(case.with_batch(2), device, in_float64=False).compare(name)
+        return
+    (peer,), inputs = (c.function for c in contenders(case, device) if c.name == name), case.inputs(device)
+    torch.autograd.grad(peer(*inputs), inputs, case.gradient(device))
+    with torch.no_grad():
+        peer(*inputs)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m bench.warm", description=__doc__)
+    parser.add_argument("what", choices=["check", "headline"])
+    parser.add_argument("--first", type=int, metavar="N", help="only the first N")
+    args, device = parser.parse_args(), choose_device(None)
+    jobs = list(trials(device))
+    if args.what == "headline":
+        slow = ("torch.compile", *KERNELS)
+        jobs = [(case, c.name) for case in headline_cases(device) for c in contenders(case, device) if c.name in slow]
+    jobs = jobs[: args.first]
+    os.environ |= {"OMP_NUM_THREADS": "1", "TORCHINDUCTOR_COMPILE_THREADS": "1"}
+    workers = min(os.cpu_count() or 1, _MOST_WORKERS)
+    with ProcessPoolExecutor(workers, multiprocessing.get_context("spawn")) as pool:
+        for (case, name), done in zip(jobs, [pool.submit(_compile, *job) for job in jobs], strict=True):
+            print(case.label, case.dtype, name, repr(done.exception() or "compiled"), flush=True)
+
+
+if __name__ == "__main__":
+    main()
