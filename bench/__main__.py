@@ -69,22 +69,21 @@ def _measure(args: argparse.Namespace) -> None:
     versions = {name: version(name) for name in ("torch", "triton", "ducc0") if find_spec(name)}
     run = {"commit": _commit(), "versions": versions, "limits": machine_limits(device)}
     about = {"hardware": _hardware(device), "runs": {started: run}}
-    failed = []
-    for stage in args.stages:
-        for name, job in _jobs(stage, device, args.rows):
-            if not re.search(args.only, name):
-                continue
-            try:
-                row: dict[str, Any] = job() | {"run": started}
-            except (Exception, SystemExit):  # the other rows are still worth having
-                traceback.print_exc()
-                failed.append(name)
-                continue
-            records.merge(args.results, about | {stage: {name: row}})
-            times = ", ".join(f"{who} {ms[1]:.3g}" for who, ms in row.get("both", row)["ms"].items())
-            print(f"{name}: {times} ms", *row.get("excluded", {}).items(), flush=True)
-    if failed:
-        sys.exit(f"These rows failed: {'; '.join(failed)}")
+    jobs = [(stage, *job) for stage in args.stages for job in _jobs(stage, device, args.rows)]
+    for number, (stage, name, job) in enumerate(jobs):
+        if number <= args.failed or not re.search(args.only, name):
+            continue
+        try:
+            row: dict[str, Any] = job() | {"run": started}
+        except (Exception, SystemExit):
+            # The other rows are still worth having. A fault can leave CUDA unusable, so they get a new process.
+            print(f"{name} failed:", traceback.format_exc(), sep="\n", flush=True)
+            os.execv(sys.executable, [*sys.orig_argv, "--failed", str(number)])
+        records.merge(args.results, about | {stage: {name: row}})
+        times = ", ".join(f"{who} {ms[1]:.3g}" for who, ms in row.get("both", row)["ms"].items())
+        print(f"{name}: {times} ms", *row.get("excluded", {}).items(), flush=True)
+    if args.failed >= 0:
+        sys.exit("Some rows failed; their errors are above")
 
 
 def main() -> None:
@@ -95,6 +94,7 @@ def main() -> None:
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu", choices=["cpu", "cuda"])
     parser.add_argument("--results", type=Path, default=RESULTS, metavar="DIR", help="where the record goes")
     parser.add_argument("--merge", type=Path, nargs="+", metavar="FILE", help="measure nothing; add these records")
+    parser.add_argument("--failed", type=int, default=-1, help=argparse.SUPPRESS)  # go on after this row
     args = parser.parse_args()
     if any(os.environ.get(name) != value for name, value in _ALLOCATOR.items()):
         os.execve(sys.executable, sys.orig_argv, os.environ | _ALLOCATOR)

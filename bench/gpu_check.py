@@ -30,7 +30,7 @@ sys.exit(f"Missing: {', '.join(missing)}. Bring it with `make gpu-wheels PACKAGE
 
 
 def stages(out: Path, scratch: Path, rehearse: bool) -> list[Stage]:
-    """The first four fill a command. The next three, and the rest, each fill one that has to build again."""
+    """The first four fill a command. The next four, and the rest, each fill one that has to build again."""
 
     def either(on_gpu: list[str], in_rehearsal: list[str]) -> list[str]:
         return in_rehearsal if rehearse else on_gpu
@@ -42,37 +42,38 @@ def stages(out: Path, scratch: Path, rehearse: bool) -> list[Stage]:
 
     def sanitizer(tool: str) -> list[str]:
         wrapper = ["compute-sanitizer", f"--tool={tool}", "--error-exitcode=1", "--target-processes=application-only"]
-        return [*either(wrapper, []), *pytest("sanitized", "test", "tests/ops/test_sanitized.py"), "-v"]
+        return [*either(wrapper, []), *pytest("sanitized", "test", "tests/ops/test_sanitized.py"), "-vv"]
 
-    def bench(stage: str, little: str, rows: str = "all") -> list[str]:
-        chosen = ["--stages", stage, "--rows", rows, *either([], ["--only", little])]
+    def bench(stage: str, little: str, rows: str = "all", only: str = "") -> list[str]:
+        chosen = ["--stages", stage, "--rows", rows, "--only", little if rehearse else only]
         return [*_PYTHON, "-m", "bench", "--results", str(out), *chosen]
 
-    def warm(what: str) -> list[str]:
-        return [*_PYTHON, "-m", "bench.warm", what, *either([], ["--first", "1"])]
+    def warm(what: str, seconds: int) -> list[str]:
+        return [*_PYTHON, "-m", "bench.warm", what, *either(["--seconds", str(seconds)], ["--first", "1"])]
 
     workers = ["-n", str(min(os.cpu_count() or 1, 12))] if find_spec("xdist") else []  # compiling is most of the time
     install = [*_PYTHON, "-m", "pip", "install", "--no-index", "--no-build-isolation", "--no-deps", "--no-compile"]
     build = [*install, "--target", str(_SITE), ".", *map(str, sorted(_WHEELS.glob("*.whl")))]
     freqdg, can_train = [*_PYTHON, "-m", "freqdg"], [*_PYTHON, "-c", _REQUIREMENTS]
     train = [*freqdg, "train", "--method", "ffdi", "--out", str(scratch / "run"), *either([], ["--steps", "10"])]
-    tests = pytest("not large", "empty_batch", *workers, "tests/ops", "tests/nn")
     training_tests = pytest("not large", "losses_agree", *workers, "tests/training/test_loop.py")
     return [
         Stage("build", 80, [build], essential=True),
-        Stage("check", 100, [warm("check"), [*freqdg, "check"]]),
-        Stage("headline", 270, [warm("headline"), bench("ops", r"196, 32\]", "headline")], saves_as_it_goes=True),
-        Stage("train", 90, [can_train, train]),
-        Stage("tests", 240, [tests]),
+        Stage("check", 100, [warm("check", 45), [*freqdg, "check"]]),
+        Stage("headline", 270, [warm("headline", 70), bench("ops", r"196, 32\]", "headline")]),
+        Stage("demo", 90, [can_train, train]),
+        Stage("ops", 200, [pytest("not large", "empty_batch", *workers, "tests/ops")]),
+        Stage("modules", 40, [pytest("not large", "test", *workers, "tests/nn")]),
         # Each tensor needs an allocation of its own, or memcheck cannot see past its end.
         Stage("memcheck", 110, [sanitizer("memcheck")], {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}),
         Stage("racecheck", 110, [sanitizer("racecheck")]),
-        Stage("training-tests", 120, [can_train, training_tests]),
+        Stage("training", 120, [can_train, training_tests]),
         Stage("large", 50, [pytest("large", "empty_batch", "tests/ops/test_tensors.py")], {"FREQDG_TEST_LARGE": "1"}),
-        Stage("bench-steps", 90, [can_train, bench("steps", "FFDI")], saves_as_it_goes=True),
-        Stage("bench-ops", 110, [bench("ops", "224.*float32", "others")], saves_as_it_goes=True),
-        Stage("bench-transforms", 45, [bench("transforms", "split")], saves_as_it_goes=True),
-        Stage("bench-scaling", 45, [bench("scaling", r"\[1, 196, 64\]")], saves_as_it_goes=True),
+        Stage("bench-steps", 90, [can_train, bench("steps", "FFDI")], optional=True),
+        Stage("bench-float32", 55, [bench("ops", "224.*float32", "others", "float32|complex64")], optional=True),
+        Stage("bench-bfloat16", 55, [bench("ops", "224.*bfloat16", "others", "bfloat16")], optional=True),
+        Stage("bench-transforms", 45, [bench("transforms", "split")], optional=True),
+        Stage("bench-scaling", 45, [bench("scaling", r"\[1, 196, 64\]")], optional=True),
     ]
 
 
@@ -100,7 +101,7 @@ def report(chosen: list[Stage], outcomes: dict[str, str]) -> tuple[str, bool]:
     lines = [f"{title}: {', '.join(names)}" for title, names in groups.items() if names] or ["Every stage passed."]
     if groups["Left out"]:
         lines.append(f'Go on with: make gpu-check STAGES="{" ".join(groups["Left out"])}"')
-    return "\n".join(lines), bool(outcomes) and not groups["Failed"] and all(stage.saves_as_it_goes for stage in cut)
+    return "\n".join(lines), bool(outcomes) and not groups["Failed"] and all(stage.optional for stage in cut)
 
 
 def main() -> int:
@@ -123,7 +124,7 @@ def main() -> int:
     out.mkdir(parents=True, exist_ok=True)
     paths = [str(_SITE), str(ROOT), *filter(None, [os.environ.get("PYTHONPATH")])]
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(paths), "PYTHONUNBUFFERED": "1"}
-    environment |= {"FREQDG_NATIVE": "1", "FREQDG_CUDA": "1", "CUDAARCHS": architecture}
+    environment |= {"FREQDG_NATIVE": "1", "FREQDG_CUDA": "1", "CUDAARCHS": architecture, "FREQDG_TEST_LIVE": "1"}
     environment |= {"CUDA_VISIBLE_DEVICES": ""} if args.rehearse else {}
     log, seconds = out / "gpu-check.log", 60 * (args.minutes or (60 if args.rehearse else MINUTES))
     with tempfile.TemporaryDirectory() as scratch:

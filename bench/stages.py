@@ -22,8 +22,8 @@ class Stage:
     seconds: float  # what it is sure to get; it may also use what the others leave
     commands: Sequence[Sequence[str]]
     environment: Mapping[str, str] = field(default_factory=dict)
-    essential: bool = False  # nothing after it can run without it
-    saves_as_it_goes: bool = False  # so being cut off is no failure
+    essential: bool = False  # nothing after it can run without it, so it may take their time
+    optional: bool = False  # being cut off is no failure
 
 
 def _run(command: Sequence[str], deadline: float, log: Path, environment: Mapping[str, str]) -> str:
@@ -58,7 +58,7 @@ def run_stages(stages: Sequence[Stage], seconds: float, log: Path, environment: 
         totals = accumulate(later.seconds for later in stages[index:])
         if not (fitting := [total for total in totals if total <= end - began + _SECONDS_OF_SLACK]):
             break
-        deadline, outcome = end - (fitting[-1] - stage.seconds), OK
+        deadline, outcome = end if stage.essential else end - (fitting[-1] - stage.seconds), OK
         for command in stage.commands:
             if outcome == OK:
                 outcome = _run(command, deadline, log, {**environment, **stage.environment})

@@ -6,7 +6,8 @@ It only fills Triton's and Inductor's caches. Nothing runs under `auto`, whose t
 import argparse
 import multiprocessing
 import os
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, wait
+from importlib import import_module
 
 import torch
 
@@ -24,6 +25,8 @@ def _compile(case: Case, name: str) -> None:
     if name in KERNELS:
         Comparer.of(case.with_batch(2), device, in_float64=False).compare(name)
         return
+    # Launch settings that won on a shared GPU would handicap the peer in the real run.
+    import_module("torch._inductor.config").autotune_local_cache = False  # type: ignore[attr-defined]
     (peer,), inputs = (c.function for c in contenders(case, device) if c.name == name), case.inputs(device)
     torch.autograd.grad(peer(*inputs), inputs, case.gradient(device))
     with torch.no_grad():
@@ -34,6 +37,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m bench.warm", description=__doc__)
     parser.add_argument("what", choices=["check", "headline"])
     parser.add_argument("--first", type=int, metavar="N", help="only the first N")
+    parser.add_argument("--seconds", type=float, help="give up on what is left after this long")
     args, device = parser.parse_args(), choose_device(None)
     jobs = list(trials(device))
     if args.what == "headline":
@@ -43,8 +47,12 @@ def main() -> None:
     os.environ |= {"OMP_NUM_THREADS": "1", "TORCHINDUCTOR_COMPILE_THREADS": "1"}
     workers = min(os.cpu_count() or 1, _MOST_WORKERS)
     with ProcessPoolExecutor(workers, multiprocessing.get_context("spawn")) as pool:
-        for (case, name), done in zip(jobs, [pool.submit(_compile, *job) for job in jobs], strict=True):
-            print(case.label, case.dtype, name, repr(done.exception() or "compiled"), flush=True)
+        futures = {pool.submit(_compile, case, name): f"{case.label} {case.dtype} {name}" for case, name in jobs}
+        done, _ = wait(futures, args.seconds)
+        for future, label in futures.items():
+            print(f"{label}: {(future.exception() or 'compiled') if future in done else 'not reached'}", flush=True)
+        for worker in multiprocessing.active_children():
+            worker.kill()
 
 
 if __name__ == "__main__":

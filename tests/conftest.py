@@ -58,6 +58,12 @@ def pytest_generate_tests(metafunc):
         metafunc.parametrize("target", cases, indirect=True)
 
 
+def pytest_runtest_logreport(report):
+    """A run that is cut off never prints its summary."""
+    if report.failed and os.environ.get("FREQDG_TEST_LIVE") and not os.environ.get("PYTEST_XDIST_WORKER"):
+        print(f"\nFAILED {report.nodeid}\n{report.longreprtext}", flush=True)
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not GPU:
         pytest.skip("needs a GPU")

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
+from subprocess import CalledProcessError
 from typing import Any
 
 import torch
@@ -27,9 +28,9 @@ class Unknown(Exception):
 
 
 def _is_transient(error: Exception) -> bool:
-    """A lack of memory or of disk says nothing of the kernel."""
-    return isinstance(error, (OSError, MemoryError, torch.OutOfMemoryError)) or any(
-        sign in str(error) for sign in ("out of memory", "ALLOC_FAILED")
+    """A lack of memory or of disk says nothing of the kernel. Nor does the C compiler that builds Triton's launchers."""
+    return isinstance(error, (OSError, MemoryError, torch.OutOfMemoryError, CalledProcessError)) or any(
+        sign in str(error) for sign in ("out of memory", "ALLOC_FAILED", "C compiler")
     )
 
 

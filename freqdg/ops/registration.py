@@ -113,10 +113,16 @@ def _define(
     return getattr(torch.ops.freqdg, name).default
 
 
+def _dense(x: Tensor) -> Tensor:
+    """Triton compiles other code for a misaligned address, which no probe has seen."""
+    x = x.contiguous()
+    return x.clone() if x.is_cuda and x.data_ptr() % 16 else x
+
+
 def _run(signature: Signature, backend: str, name: str, arguments: Sequence[Any]) -> Any:
     function = getattr(dispatch.implementation(backend, signature.module), name)
     if backend != "reference":
-        return function(*(x.contiguous() if isinstance(x, Tensor) else x for x in arguments))
+        return function(*(_dense(x) if isinstance(x, Tensor) else x for x in arguments))
     # Under a dispatch mode (a FLOP counter, compiled code's first run) PyTorch ignores lazy conjugation inside a
     # kernel. The reference needs it back, and needs autocast off.
     keys, exclude = torch._C.DispatchKey, torch._C._SetExcludeDispatchKeyGuard

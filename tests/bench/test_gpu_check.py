@@ -21,7 +21,7 @@ def test_three_commands_of_nine_minutes_hold_every_stage_even_if_each_takes_all_
     now, finished = [0.0], {}
 
     def take_all_the_time(command, deadline, *_):
-        now[0] = deadline
+        now[0] = now[0] + PLAN[0].seconds if command in PLAN[0].commands else deadline
         return OK
 
     monkeypatch.setattr(stages, "_run", take_all_the_time)
@@ -32,7 +32,7 @@ def test_three_commands_of_nine_minutes_hold_every_stage_even_if_each_takes_all_
         finished |= run_stages(left, 60 * gpu_check.MINUTES, tmp_path / "log", {})
         assert now[0] - began <= 540
     assert list(finished) == [stage.name for stage in PLAN]
-    assert list(finished)[:5] == ["build", "check", "headline", "train", "tests"]
+    assert list(finished)[:5] == ["build", "check", "headline", "demo", "ops"]
     assert PLAN[0].seconds + PLAN[1].seconds <= 180
 
 
@@ -61,9 +61,15 @@ def test_it_carries_on_past_a_failure_and_says_what_was_cut_off_and_left_out(tmp
     assert gpu_check.report(plan, outcomes) == (summary, False)
 
 
-def test_only_a_stage_that_saves_as_it_goes_may_be_cut_off():
+def test_only_the_last_benchmark_stages_may_be_cut_off():
     verdicts = {stage.name: gpu_check.report(PLAN, {stage.name: CUT_OFF})[1] for stage in PLAN}
-    assert verdicts == {name: name == "headline" or name.startswith("bench") for name in verdicts}
+    assert verdicts == {name: name.startswith("bench") for name in verdicts}
+
+
+def test_a_slow_build_takes_the_later_stages_time(tmp_path, monkeypatch):
+    monkeypatch.setattr(stages, "_SECONDS_TO_REPORT", 0)
+    plan = [Stage("build", 0, [["sleep", "0.5"]], essential=True), Stage("later", 60, [["true"]])]
+    assert run_stages(plan, 60, tmp_path / "log", os.environ)["build"] == OK
 
 
 def test_a_stages_whole_family_dies_with_a_killed_runner(tmp_path):

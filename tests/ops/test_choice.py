@@ -195,8 +195,12 @@ def test_a_cache_that_cannot_be_written_costs_one_probe_a_process(probed, ran):
     assert len(probed.compared) == 1 and backends(ran) == {"native"}
 
 
-@pytest.mark.parametrize("error", [torch.OutOfMemoryError("CUDA out of memory"), OSError("No space left")], ids=repr)
-def test_a_lack_of_room_is_not_held_against_the_kernel(error, probed, monkeypatch, ran):
+@pytest.mark.parametrize(
+    "error",
+    [torch.OutOfMemoryError("CUDA out of memory"), OSError("No space left"), subprocess.CalledProcessError(1, "gcc")],
+    ids=repr,
+)
+def test_a_fault_of_the_machine_is_not_held_against_the_kernel(error, probed, monkeypatch, ran):
     with monkeypatch.context() as patch, pytest.warns(RuntimeWarning, match="could not be tried"):
         sabotage(patch, "spectral_filter", "forward", fail(error))
         PLANE.check(PLANE.make(2)), PLANE.check(PLANE.make(3))
