@@ -68,7 +68,8 @@ def measure_transform(
 ) -> dict[str, Any]:
     """Without `thorough`, no torch.compile."""
     ours, peer, draw = TRANSFORMS[name]
-    images = away_from_the_cut(torch.rand(shape, generator=torch.Generator().manual_seed(0))).to(device)
+    images = away_from_the_cut(torch.rand(shape, generator=torch.Generator().manual_seed(0)))
+    images = ((images - images.min()) / (images.max() - images.min())).to(device)  # the range that the peers clip to
 
     def reference(x: Tensor) -> Any:
         with freqdg.backend("reference"):

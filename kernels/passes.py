@@ -29,7 +29,7 @@ def _height_tables(tables: tl.tensor, H: tl.constexpr, SIDE: tl.constexpr, SCALE
 
 @triton.jit
 def _height_pass(
-    tables: tl.tensor, source: tl.tensor, out: tl.tensor, INVERSE: tl.constexpr, CLIP: tl.constexpr, SIDE: tl.constexpr,
+    tables: tl.tensor, source: tl.tensor, out: tl.tensor, ends: tl.tensor, INVERSE: tl.constexpr, SIDE: tl.constexpr,
     M: tl.constexpr, K: tl.constexpr, N: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, PRECISION: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -46,8 +46,9 @@ def _height_pass(
         k = start + tl.arange(0, BLOCK_K)
         table = tl.load(tables + (INVERSE * SIDE + m) * SIDE + k[None, :])
         total = dot(table, tl.load(source + k[:, None] * N + n, (k[:, None] < K) & (n < N), 0.0), total, PRECISION)
-    if CLIP:
-        total = tl.where(total < 0, 0.0, tl.where(total > 1, 1.0, total))  # NaN stays
+    if ends is not None:
+        low, high = tl.load(ends + 2 * plane).to(tl.float32), tl.load(ends + 2 * plane + 1).to(tl.float32)
+        total = tl.where(total < low, low, tl.where(total > high, high, total))  # NaN stays
     store(out + plane * (M * N) + m * N + n, total, (m < M) & (n < N))
 
 
@@ -148,18 +149,18 @@ class Passes:
         self.scale = height_scale * block_1 * block_2  # what the tables divide a spectrum by
 
     def down(self, x: Tensor) -> Tensor:
-        return self._launch(x, self.tables.new_empty(self.planes, self.rows, self.columns), False, False)
+        return self._launch(x, self.tables.new_empty(self.planes, self.rows, self.columns), False, None)
 
-    def up(self, planes: Tensor, clip: bool = False) -> Tensor:
-        """`clip` is to [0, 1]."""
-        return self._launch(planes, torch.empty_like(self.like), True, clip)
+    def up(self, planes: Tensor, ends: Tensor | None = None) -> Tensor:
+        """`ends`, [planes, 2], are what each plane is clipped to."""
+        return self._launch(planes, torch.empty_like(self.like), True, ends)
 
-    def _launch(self, source: Tensor, out: Tensor, inverse: bool, clip: bool) -> Tensor:
+    def _launch(self, source: Tensor, out: Tensor, inverse: bool, ends: Tensor | None) -> Tensor:
         m, k = (self.height, self.rows) if inverse else (self.rows, self.height)
         block_m, block_n = min(power_of_two(m, least=16), 64), min(power_of_two(self.columns, least=32), 128)
         narrow = self.precision == "bf16"
         _height_pass[(self.planes * cdiv(m, block_m) * cdiv(self.columns, block_n),)](
-            self.tables, source, out, int(inverse), clip, self.tables.shape[1], m, k, self.columns,
+            self.tables, source, out, ends, int(inverse), self.tables.shape[1], m, k, self.columns,
             block_m, block_n, 32, self.precision, num_warps=4 if narrow else 8, num_stages=3 if narrow else 2,
         )  # fmt: skip
         return out

@@ -33,11 +33,15 @@ def bilinear_classify(a, b, weight, bias=None, eps=1e-6):
     return torch.nn.functional.linear(bilinear_pool(a, b, eps), weight, bias)
 
 
+def clipped(results, images):
+    with_ends = torch.cat([images.flatten(1), images.new_tensor([0, 1]).expand(len(images), 2)], 1)
+    return results.clamp(*(end.values.view(-1, 1, 1, 1) for end in (with_ends.min(1), with_ends.max(1))))
+
+
 def amplitude_mix(images, others, partners, weight):
     own, other = torch.fft.fft2(images), torch.fft.fft2(others[partners % len(others)])
-    return torch.fft.ifft2(torch.polar(own.abs().lerp(other.abs(), weight.view(-1, 1, 1, 1)), own.angle())).real.clamp(
-        0, 1
-    )
+    mixed = torch.polar(own.abs().lerp(other.abs(), weight.view(-1, 1, 1, 1)), own.angle())
+    return clipped(torch.fft.ifft2(mixed).real, images)
 
 
 def frequency_noise(images, factor, shift, radius):
@@ -52,7 +56,7 @@ def frequency_noise(images, factor, shift, radius):
             elif 2 * u % height or 2 * v % width:
                 z = z.abs() * (1j * (a * z.angle() + b)).exp()
             result[..., -u, -v], result[..., u, v] = z.conj(), z
-    return torch.fft.ifft2(result).real.clamp(0, 1)
+    return clipped(torch.fft.ifft2(result).real, images)
 
 
 def with_spectrum(batch, m, values, dtype=torch.float32):

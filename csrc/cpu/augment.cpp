@@ -76,10 +76,34 @@ void drop_imaginary_parts(const AugmentArgs& args, Index line, Complex* values) 
   for (Index w = 0; w < args.width; ++w) values[w].im = real ? Floats{} : values[w].im;
 }
 
+struct ClipRange {
+  float low = 0, high = 1;
+};
+
+// [0, 1], widened to hold the image. NaN plays no part.
 template <class T>
-void clip(T* plane, Index count) {
+ClipRange clip_range(const T* image, Index count) {
+  Floats low[2] = {}, high[2] = {};  // two chains, so that neither waits for its last result
+  for (Index i = 0; i < count; i += 2 * kLanes) {
+    for (Index chain = 0, at = i; chain < 2 && at < count; ++chain, at += kLanes) {
+      const Floats x = read(image + at, count - at);
+      low[chain] = x < low[chain] ? x : low[chain];
+      high[chain] = x > high[chain] ? x : high[chain];
+    }
+  }
+  ClipRange range;
+  for (int lane = 0; lane < kLanes; ++lane) {
+    range.low = min(range.low, min(low[0][lane], low[1][lane]));
+    range.high = max(range.high, max(high[0][lane], high[1][lane]));
+  }
+  return range;
+}
+
+template <class T>
+void clip(T* plane, Index count, ClipRange range) {
+  const Floats low = splat(range.low), high = splat(range.high);
   for (Index i = 0; i < count; i += kLanes) {
-    write(plane + i, min(max(read(plane + i, count - i), Floats{}), splat(1.0f)), count - i);  // NaN stays
+    write(plane + i, min(max(read(plane + i, count - i), low), high), count - i);  // NaN stays
   }
 }
 
@@ -99,11 +123,16 @@ void run(const AugmentArgs& args, Runtime& runtime) {
     Complex *own = spectra[task], *second = own + layout.size;  // the partner's spectrum, or the noise
     const Range mine = share(planes, tasks, task);
     const float unit = 1.0f / size;
+    ClipRange range;
     for (Index plane = mine.begin; plane < mine.end; ++plane) {
       const auto transform = [&](const void* images, Index index, Complex* to) {
         return 0.5f * unit / pass.forward(static_cast<const T*>(images) + index * size, {0, 1}, to);
       };
       const Index image = plane / args.channels;
+      const bool new_image = plane == mine.begin || plane % args.channels == 0;
+      if (new_image) {
+        range = clip_range(static_cast<const T*>(args.images) + image * args.channels * size, args.channels * size);
+      }
       float other_gain = 0;
       if (args.others) {
         const Index partner = (args.partners[image] % args.batch + args.batch) % args.batch;
@@ -117,7 +146,7 @@ void run(const AugmentArgs& args, Runtime& runtime) {
           fft(*args.width_plan, extra, spares[task]);
           mix(args.width, extra, gain * (1 - args.weight[image]), other_gain, values);
         } else {
-          if (plane == mine.begin || plane % args.channels == 0) pack_noise_line(args, layout, image, line, extra);
+          if (new_image) pack_noise_line(args, layout, image, line, extra);
           add_noise(args, line, extra, gain, unit, values);
         }
         inverse_fft(*args.width_plan, values, spares[task]);
@@ -125,7 +154,7 @@ void run(const AugmentArgs& args, Runtime& runtime) {
       }
       T* out = static_cast<T*>(args.out) + plane * size;
       pass.inverse(own, {0, 1}, 1, out);
-      clip(out, size);
+      clip(out, size, range);
     }
   });
 }

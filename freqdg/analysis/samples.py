@@ -26,7 +26,7 @@ def sample_domains(catalog: Catalog, count: int, size: int, device: torch.device
 def augmented(method: Erm, images: Tensor) -> dict[str, Tensor]:
     rows = {"image": images, "standard": method.augment(images)}
     if isinstance(method, MomentumTeacher):
-        rows["+ amplitude mix"] = method.mix(rows["standard"])
+        rows["+ amplitude mix"] = method.mix(rows["standard"], rows["standard"].roll(1, 0))
     elif isinstance(method, Disentangle) and method.noise is not None:
         rows["+ frequency noise"] = method.noise(rows["standard"])
     return rows

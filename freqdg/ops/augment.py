@@ -1,4 +1,7 @@
-"""The arithmetic of `freqdg.transforms`, which draws the random numbers. Results are clipped to [0, 1]."""
+"""The arithmetic of `freqdg.transforms`, which draws the random numbers.
+
+Each result is clipped to [0, 1], widened to hold the image that it came from.
+"""
 
 import torch
 from torch import Tensor

@@ -28,7 +28,7 @@ class Unknown(Exception):
 
 
 def _is_transient(error: Exception) -> bool:
-    """A lack of memory or of disk says nothing of the kernel. Nor does the C compiler that builds Triton's launchers."""
+    """A lack of memory or of disk says nothing of the kernel. Nor does the C compiler behind Triton's launchers."""
     return isinstance(error, (OSError, MemoryError, torch.OutOfMemoryError, CalledProcessError)) or any(
         sign in str(error) for sign in ("out of memory", "ALLOC_FAILED", "C compiler")
     )

@@ -10,7 +10,7 @@ from freqdg.ops.checks import REAL, check_matches, check_tensor
 from freqdg.ops.reference import working_dtype
 
 
-def _batch(images: Tensor) -> Tensor:
+def as_batch(images: Tensor) -> Tensor:
     check_tensor("images", images, REAL)
     if images.ndim not in (3, 4) or images.numel() == 0:
         raise ValueError(f"images has shape {list(images.shape)}; it must be [B, C, H, W] or [C, H, W], and not empty")
@@ -18,9 +18,9 @@ def _batch(images: Tensor) -> Tensor:
 
 
 def draw_partners(images: Tensor) -> Tensor:
-    """For each image, the index of another. One alone is its own partner."""
+    """For each image, the index of another."""
     count = len(images)
-    shift = torch.randint(1, max(count, 2), (count,), device=images.device)
+    shift = torch.randint(1, count, (count,), device=images.device)
     return (torch.arange(count, device=images.device) + shift) % count
 
 
@@ -57,7 +57,11 @@ class AmplitudeMix(nn.Module):
         self.alpha = alpha
 
     def forward(self, images: Tensor, others: Tensor | None = None) -> Tensor:
-        batch = _batch(images)
+        batch = as_batch(images)
+        if others is None and len(batch) == 1:
+            raise ValueError(
+                f"images has shape {list(images.shape)}: one image has no partner, so pass one as `others`"
+            )
         weight = self.alpha * torch.rand(len(batch), device=images.device, dtype=torch.float32)
         if others is None:
             others, partners = batch, draw_partners(batch)
@@ -86,7 +90,7 @@ class FrequencyNoise(nn.Module):
         self.radius, self.p = radius, p
 
     def forward(self, images: Tensor) -> Tensor:
-        batch = _batch(images)
+        batch = as_batch(images)
         radius = int(min(self.radius, max(batch.shape[2:])))
         noisy = frequency_noise(batch, *draw_noise(batch, radius), radius)
         if self.p < 1:

@@ -51,6 +51,15 @@ def test_it_matches_the_definition(target, op, shape, dtype, radius):
 
 
 @pytest.mark.parametrize("op", OPS)
+def test_each_image_is_clipped_to_the_unit_range_widened_to_its_own(target, op):
+    images, *rest = arguments(op, (3, 2, 9, 10))
+    images = (images - images.min()) / (images.max() - images.min())
+    given = [torch.stack([0.2 + 0.6 * images[0], 255 * images[1], 5 * images[2] - 2]), *rest]
+    for out, expected in zip(run(op, given, target.device), exact(op, given), strict=True):
+        assert error(out, expected) <= 1e-5
+
+
+@pytest.mark.parametrize("op", OPS)
 def test_full_size_images_match_however_threads_divide_them(target, threads, op):
     if target.interpreted:
         pytest.skip("too slow in the interpreter")
@@ -79,6 +88,7 @@ def test_a_black_image_has_phase_zero(target, op):
 @pytest.mark.parametrize("op", OPS)
 def test_a_nan_stays_in_its_plane(target, op):
     given = arguments(op, (2, 2, 6, 8))
+    given[0] = (given[0] + 1) / 3  # within [0, 1], so that no plane has a say in another's clip
     expected = exact(op, given)
     given[0][0, 1, 2, 3] = torch.nan
     out = run(op, given, target.device)

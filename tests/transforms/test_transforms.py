@@ -72,11 +72,44 @@ def test_frequency_noise_leaves_some_images_alone():
 
 @pytest.mark.parametrize("shape", [(3, 20, 20), (2, 3, 20, 20)])
 def test_they_compose_with_torchvision(shape):
-    pipeline = v2.Compose(
-        [v2.ToDtype(torch.float32, scale=True), v2.CenterCrop(15), AmplitudeMix(), FrequencyNoise(2, 1)]
-    )
+    ours = [StandardAugmentation(), *[AmplitudeMix()] * (len(shape) == 4), FrequencyNoise(2, 1)]
+    pipeline = v2.Compose([v2.ToDtype(torch.float32, scale=True), v2.CenterCrop(15), *ours])
     out = pipeline(torch.randint(256, shape, dtype=torch.uint8))
     assert out.shape == (*shape[:-2], 15, 15) and 0 <= out.min() < out.max() <= 1
+
+
+@pytest.mark.parametrize("transform", [AmplitudeMix(), FrequencyNoise(3, p=1), StandardAugmentation()], ids=str)
+def test_images_in_0_to_255_give_255_times_the_result(transform):
+    x, results = torch.rand(4, 3, 16, 18), []
+    x[:, :, 0, 0] = 1
+    for scale in (1, 255):
+        torch.manual_seed(1)
+        results.append(transform(x * scale) / scale)
+    assert error(*results) < 1e-4
+
+
+@pytest.mark.parametrize("transform", [AmplitudeMix(0), StandardAugmentation(1, False, 0)], ids=str)
+def test_normalised_images_keep_their_range(transform):
+    x = 2 * torch.randn(2, 3, 8, 8)
+    assert error(transform(x), x) < 1e-5
+
+
+@pytest.mark.parametrize("shape", [(3, 8, 8), (1, 3, 8, 8)])
+def test_one_image_needs_a_partner_to_mix_with(shape):
+    with pytest.raises(ValueError, match="no partner"):
+        AmplitudeMix()(torch.rand(shape))
+    assert not torch.equal(AmplitudeMix()(x := torch.rand(shape), torch.rand(shape)), x)
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16], ids=str)
+def test_standard_augmentation_takes_one_image_of_any_float_type_and_names_what_it_cannot_take(dtype):
+    x = torch.rand(3, 10, 12).to(dtype)
+    out = StandardAugmentation(least_area=1, flip=False, jitter=0)(x)
+    assert out.dtype == dtype and error(out, x) < 1e-5
+    with pytest.raises(ValueError, match="3 channels"):
+        StandardAugmentation()(x[:1])
+    with pytest.raises(TypeError, match=r"torch\.uint8"):
+        StandardAugmentation()(x.byte())
 
 
 def test_standard_augmentation_without_its_parts_is_the_identity():

@@ -22,8 +22,19 @@ def _parts(images: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     return real + absent, imaginary, square.add_(absent).sqrt_(), absent
 
 
-def _images(spectrum: Tensor, like: Tensor) -> Tensor:
-    return torch.fft.irfft2(hermitian_(spectrum, like.shape[-1]), like.shape[-2:]).clamp_(0, 1)
+def clip_range(images: Tensor) -> tuple[Tensor, Tensor]:
+    """[0, 1], widened to hold each image: its ends, as [batch, 1, 1, 1]. A plane with a NaN plays no part."""
+    low, high = images.amin((2, 3), keepdim=True), images.amax((2, 3), keepdim=True)
+    return torch.where(low < 0, low, 0).amin(1, keepdim=True), torch.where(high > 1, high, 1).amax(1, keepdim=True)
+
+
+def clipped_(result: Tensor, images: Tensor) -> Tensor:
+    low, high = (end.to(result.dtype) for end in clip_range(images))
+    return result.clamp(low, high) if is_differentiated(result) else result.clamp_min_(low).clamp_max_(high)
+
+
+def _images(spectrum: Tensor, images: Tensor) -> Tensor:
+    return clipped_(torch.fft.irfft2(hermitian_(spectrum, images.shape[-1]), images.shape[-2:]), images)
 
 
 def _runs(images: Tensor, *others: Tensor) -> list[slice]:
@@ -44,7 +55,9 @@ def amplitude_mix(images: Tensor, others: Tensor, partners: Tensor, weight: Tens
         gain = torch.lerp(length - absent, theirs.index_select(0, partners[at]), weight[at, None, None, None]).div_(
             length
         )
-        out = placed(out, at, _images(torch.complex(real * gain, imaginary * gain), images), images.shape, images.dtype)
+        out = placed(
+            out, at, _images(torch.complex(real * gain, imaginary * gain), images[at]), images.shape, images.dtype
+        )
     return out
 
 
@@ -61,5 +74,5 @@ def frequency_noise(images: Tensor, factor: Tensor, shift: Tensor, radius: int) 
         spectrum = torch.complex(amplitude * phase.cos(), amplitude * phase.sin())
         columns = spectrum[..., own_mirrors(width)]
         columns[..., height // 2 + 1 :, :] = columns[..., 1 : (height + 1) // 2, :].flip(-2).conj()
-        out = placed(out, at, _images(spectrum, images), images.shape, images.dtype)
+        out = placed(out, at, _images(spectrum, images[at]), images.shape, images.dtype)
     return out
