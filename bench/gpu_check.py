@@ -24,7 +24,8 @@ _PYTHON = [sys.executable, "-P"]  # the installed package, not the checkout's fo
 # Says what is missing before a stage has spent its time. Only training needs these.
 _REQUIREMENTS = """
 import importlib.util, sys
-missing = [name for name in ("pydantic", "timm", "torchvision", "sklearn") if not importlib.util.find_spec(name)]
+names = "pydantic", "bs4", "psutil", "timm", "torchvision", "sklearn"
+missing = [name for name in names if not importlib.util.find_spec(name)]
 sys.exit(f"Missing: {', '.join(missing)}. Bring it with `make gpu-wheels PACKAGES=...`" if missing else 0)
 """
 

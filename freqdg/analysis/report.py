@@ -2,15 +2,18 @@
 
 import json
 import statistics
-from collections import defaultdict
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 from freqdg.errors import UserError
+from freqdg.training.config import load_config, recipe_names
+from freqdg.training.identity import METHOD_SETTINGS, Description, acting_settings, completed, key_of
 from freqdg.training.plan import data_name
-from freqdg.training.run_folder import CONFIG, RESULT, read_record
+from freqdg.training.run_folder import CONFIG, RESULT, STATE, read_record
 from freqdg.training.sweep import SWEEP
 
 
@@ -40,9 +43,28 @@ class Table:
 @dataclass(frozen=True)
 class _Run:
     folder: Path
-    config: dict[str, Any]
-    data: dict[str, Any]
+    description: Description
     accuracy: float | None
+
+    @property
+    def config(self) -> Mapping[str, Any]:
+        return self.description["config"]
+
+
+def _is_ours(path: Path) -> bool:
+    """Other tools write a config.json too."""
+    return path.with_name(STATE).exists() or any(
+        key in path.read_bytes() for key in (b'"fingerprint"', b'"format_version"')
+    )
+
+
+def _with_digests(description: Description, others: Iterable[Description]) -> Description:
+    """A run that stored no digests joins those on the same files, unless these disagree on their contents."""
+    if description["data"].get("content"):
+        return description
+    options = {key_of(d := completed(description, other, moved=False)): d for other in others}
+    options.pop(key_of(description), None)
+    return options.popitem()[1] if len(options) == 1 else description
 
 
 def _find_runs(folders: Sequence[Path], metric: str) -> list[_Run]:
@@ -52,39 +74,65 @@ def _find_runs(folders: Sequence[Path], metric: str) -> list[_Run]:
         found: dict[Path, Any] = {}
         for path in sorted(root.rglob(SWEEP)):
             found |= {(path.parent / name).resolve(): run for name, run in (read_record(path) or {})["runs"].items()}
-        for path in sorted(root.rglob(CONFIG)):
-            if b'"fingerprint"' in path.read_bytes():  # other tools write a config.json too
-                found[path.parent.resolve()] = read_record(path)
+        for path in filter(_is_ours, sorted(root.rglob(CONFIG))):
+            stored = read_record(path) or {}
+            stored["varied"] = found.get(path.parent.resolve(), {}).get("varied", ())
+            found[path.parent.resolve()] = stored
         if not found:
             raise UserError(f"there are no runs in {root}")
         descriptions |= found
-    return [
-        _Run(folder, run["config"], run["data"], (read_record(folder / RESULT) or {}).get(metric))
-        for folder, run in descriptions.items()
-    ]
+    digested, runs = [run for run in descriptions.values() if run["data"].get("content")], []
+    for folder, run in descriptions.items():
+        result = read_record(folder / RESULT)
+        runs.append(_Run(folder, _with_digests(run, digested), None if result is None else result[metric]))
+    return runs
 
 
 def _variant(run: _Run) -> str:
-    return json.dumps({key: value for key, value in run.config.items() if key not in ("data", "target", "seed")})
+    return key_of(run.description, "target", "seed")
 
 
-def _labels(variants: list[str]) -> dict[str, str]:
-    """The method and backbone, and the settings that tell apart the variants which share those."""
-    configs, labels = {variant: json.loads(variant) for variant in variants}, {}
-    several_backbones = len({config["backbone"] for config in configs.values()}) > 1
-    for variant, config in configs.items():
-        kin = [c for c in configs.values() if (c["method"], c["backbone"]) == (config["method"], config["backbone"])]
-        differences = [
-            f"{key}={json.dumps(value).strip(chr(34))}"
-            for key, value in config.items()
-            if any(c.get(key) != value for c in kin)
+@cache
+def _recipe_settings(method: str) -> list[dict[str, Any]]:
+    recipes = [load_config(name, {}).model_dump() for name in recipe_names()]
+    return [
+        acting_settings(recipe | {"method": method})
+        for recipe in recipes
+        if method in (recipe["method"], "erm", "fact")
+    ]
+
+
+def _labels(rows: dict[str, list[_Run]]) -> dict[str, str]:
+    """The method, and each setting that differs between rows, that a variant named, or that changes the method."""
+    settings = {}
+    for variant, (run, *_) in rows.items():
+        own = acting_settings(run.config) | {"processes": run.description.get("processes", 1)}
+        own["weights"] = (
+            own["weights"] and f"{Path(own['weights']).name}@{run.description.get('weights_content') or own['weights']}"
+        )
+        settings[variant] = {key: value for key, value in own.items() if key not in ("target", "seed")}
+    labels = {}
+    for variant, own in settings.items():
+        config, method = rows[variant][0].config, own["method"]
+        shown = {
+            key for key, value in own.items() if any(other.get(key, value) != value for other in settings.values())
+        }
+        shown |= {key for run in rows[variant] for key in run.description.get("varied", ())}
+        for key in METHOD_SETTINGS & own.keys():
+            if key.partition(".")[0] in config and all(r.get(key) != own[key] for r in _recipe_settings(method)):
+                shown.add(key)
+        values = [
+            f"{key}={json.dumps(value, ensure_ascii=False).strip(chr(34))}"
+            for key, value in own.items()
+            if key in shown - {"method", "backbone"} and value is not None
         ]
-        labels[variant] = " ".join([config["method"], *[config["backbone"]] * several_backbones, *differences])
+        labels[variant] = " ".join([method, *[own["backbone"]] * ("backbone" in shown), *values])
     return labels
 
 
 def _table(runs: list[_Run]) -> Table:
-    targets = [domain for domain in runs[0].data["domains"] if any(run.config["target"] == domain for run in runs)]
+    domains = runs[0].description["data"]["domains"]
+    targets = [domain for domain in domains if any(run.config["target"] == domain for run in runs)]
     grid: dict[str, dict[tuple[str, int], _Run]] = defaultdict(dict)
     for run in runs:
         cells, key = grid[_variant(run)], (run.config["target"], run.config["seed"])
@@ -94,7 +142,8 @@ def _table(runs: list[_Run]) -> Table:
         elif run.accuracy not in (None, other.accuracy):
             raise UserError(f"{other.folder} and {run.folder} are the same run with different results; report on one")
     rows = {}
-    for variant, label in sorted(_labels(list(grid)).items(), key=lambda item: item[1]):
+    labels = _labels({variant: list(cells.values()) for variant, cells in grid.items()})
+    for variant, label in sorted(labels.items(), key=lambda item: item[1]):
         seeds = sorted({seed for _, seed in grid[variant]})
         scores = {key: run.accuracy for key, run in grid[variant].items() if run.accuracy is not None}
         row = [tuple(scores[t, seed] for seed in seeds if (t, seed) in scores) for t in targets]
@@ -108,5 +157,9 @@ def build_tables(folders: Sequence[Path], metric: str = "target_accuracy") -> li
     """One table per data set. The mean counts only the seeds that have every target."""
     by_data = defaultdict(list)
     for run in _find_runs(folders, metric):
-        by_data[run.data["fingerprint"]].append(run)
-    return [_table(runs) for runs in by_data.values()]
+        by_data[run.description["data"]["fingerprint"], run.description["data"].get("content")].append(run)
+    tables = [(_table(runs), names[:4] + (content or "")[:4]) for (names, content), runs in by_data.items()]
+    titles = Counter(table.title for table, _ in tables)
+    return [
+        replace(table, title=f"{table.title} ({tag})") if titles[table.title] > 1 else table for table, tag in tables
+    ]

@@ -1,6 +1,5 @@
 """Every figure that a run folder can give."""
 
-import json
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -8,33 +7,25 @@ import torch
 from matplotlib.figure import Figure
 
 from freqdg.analysis import figures, filters, samples
-from freqdg.data import open_dataset
-from freqdg.errors import UserError
+from freqdg.errors import UserError, blamed_on
 from freqdg.models import build_model
 from freqdg.training import run_folder as files
 from freqdg.training.config import Config
 from freqdg.training.inference import load_model
 from freqdg.training.methods import Disentangle, build_method
+from freqdg.training.metrics import read_rows
 
 _MOST_SHOWN = 8  # images in a row, unless there are more domains
-
-
-def _metrics(folder: Path) -> list[dict[str, float]]:
-    """A run that is writing, or was killed, may end in part of a line."""
-    path = folder / files.METRICS
-    try:
-        return [json.loads(line) for line in path.read_bytes().split(b"\n")[:-1]] if path.exists() else []
-    except ValueError as error:
-        raise UserError(f"{path} is damaged: {error}") from error
 
 
 def run_figures(folder: Path, data: str | None, count: int, device: torch.device) -> Iterator[tuple[str, Figure]]:
     """(name, figure), those that need no images first. `data` takes the place of the run's own."""
     if (description := files.read_record(folder / files.CONFIG)) is None:
         raise UserError(f"{folder} has no {files.CONFIG}: it is not a run folder")
-    config, classes = Config(**description["config"]), description["data"]["classes"]
+    with blamed_on(f"{folder / files.CONFIG} is damaged"):
+        config, classes = Config(**description["config"]), description["data"]["classes"]
     model, result = load_model(folder, device), files.read_record(folder / files.RESULT)
-    if rows := _metrics(folder):
+    if rows := read_rows(folder):
         yield "learning-curves", figures.learning_curves(rows, result["selected_step"] if result else None)
     if result:
         yield "confusion", figures.confusion_matrix(result, classes)
@@ -43,7 +34,7 @@ def run_figures(folder: Path, data: str | None, count: int, device: torch.device
         yield "masks", filters.draw_masks(masks)
 
     try:
-        catalog = open_dataset(data or config.data)
+        catalog = config.open_data(data)
     except UserError as error:
         raise UserError(f"the other figures need images, which --data can name: {error}") from error
     drawn = samples.sample_domains(catalog, count, config.image_size, device)

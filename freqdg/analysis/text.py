@@ -6,13 +6,15 @@ import rich.console
 import rich.table
 import rich.text
 
+from freqdg.errors import printable
+
 
 def text_table(header: Sequence[str], rows: Sequence[Sequence[str]], left: int = 1) -> str:
     """Never wrapped or cut. The first `left` columns are aligned left and the rest right."""
     table = rich.table.Table(box=rich.box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
     for index, name in enumerate(header):
-        table.add_column(rich.text.Text(name), justify="left" if index < left else "right")
+        table.add_column(rich.text.Text(printable(name)), justify="left" if index < left else "right")
     for row in rows:
-        table.add_row(*map(rich.text.Text, row))
+        table.add_row(*(rich.text.Text(printable(cell)) for cell in row))
     rich.console.Console(file=(out := io.StringIO()), width=10_000, color_system=None).print(table)
     return out.getvalue()

@@ -5,16 +5,15 @@ from collections.abc import Sequence
 from importlib import import_module
 
 from freqdg.cli.parser import build_parser
-from freqdg.errors import UserError
-from freqdg.ops import BackendError
+from freqdg.errors import explanation
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     args = build_parser().parse_args(argv)
     try:
         return getattr(import_module(f"freqdg.cli.{args.module}"), args.command)(args)
-    except (UserError, BackendError, OSError) as error:
-        print(f"freqdg {args.command}: {error}", file=sys.stderr)
+    except Exception as error:
+        print(f"freqdg {args.command}: {explanation(error)}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         print(f"freqdg {args.command}: interrupted", file=sys.stderr)

@@ -5,7 +5,7 @@ from argparse import Namespace
 import matplotlib
 
 from freqdg.analysis.run import run_figures
-from freqdg.errors import UserError
+from freqdg.errors import UserError, printable
 from freqdg.training.hardware import choose_device
 
 
@@ -18,5 +18,5 @@ def analyze(args: Namespace) -> int:
         for name, figure in run_figures(run, args.data, args.images, choose_device(args.device)):
             out.mkdir(parents=True, exist_ok=True)
             figure.savefig(path := out / f"{name}.png", dpi=100)
-            print(path, flush=True)
+            print(printable(str(path)), flush=True)
     return 0

@@ -6,6 +6,7 @@ from argparse import Namespace
 from freqdg.analysis.text import text_table
 from freqdg.data import Catalog, Split, open_dataset
 from freqdg.data.names import listing
+from freqdg.errors import printable
 
 
 def _splits(catalog: Catalog, domain: int) -> dict[str, int]:
@@ -13,8 +14,12 @@ def _splits(catalog: Catalog, domain: int) -> dict[str, int]:
     return {str(split.name).lower(): count for split in Split if (count := int((flags & split != 0).sum()))}
 
 
+def open_named(path: str, args: Namespace) -> Catalog:
+    return open_dataset(path, args.layout or "auto", args.lists or (), dict(args.columns or ()))
+
+
 def data(args: Namespace) -> int:
-    catalog = open_dataset(args.path)
+    catalog = open_named(args.path, args)
     counts = catalog.counts()
     splits = {name: _splits(catalog, index) for index, name in enumerate(catalog.domains)}
     if args.json:
@@ -30,7 +35,7 @@ def data(args: Namespace) -> int:
     print(f"{sizes_found}, read as {catalog.layout}\n")
     print(text_table(["class", *catalog.domains], rows))
     if unsplit := [name for name, sizes in splits.items() if "validation" not in sizes]:
-        print(f"As sources, these get a seeded, stratified 9 : 1 validation split: {', '.join(unsplit)}")
+        print(f"As sources, these get a seeded, stratified 9 : 1 validation split: {printable(', '.join(unsplit))}")
     if catalog.ignored:
         print(f"Ignored (--json lists all):{listing(catalog.ignored, 20)}")
     return 0

@@ -10,19 +10,19 @@ import numpy as np
 import torch
 
 from freqdg.analysis.text import text_table
-from freqdg.data import open_dataset
+from freqdg.cli.datasets import open_named
 from freqdg.data.images import try_decode
 from freqdg.data.names import find_name, listing, name_key
 from freqdg.data.scan import scan
 from freqdg.data.store import ImageStore
-from freqdg.errors import UserError
+from freqdg.errors import UserError, printable
 from freqdg.training.hardware import choose_device
 from freqdg.training.inference import EVALUATION_BATCH, classify, load_model
 
 
 def eval(args: Namespace) -> int:
     device = choose_device(args.device)
-    model, catalog = load_model(args.run, device), open_dataset(args.data)
+    model, catalog = load_model(args.run, device), open_named(args.data, args)
     indices = np.arange(len(catalog))
     if args.target:
         indices = indices[catalog.domain == find_name(args.target, catalog.domains, "domain")]
@@ -35,7 +35,7 @@ def eval(args: Namespace) -> int:
     if not args.skip_unreadable:
         store.require_readable("Repair or remove them, or leave them out with --skip-unreadable:")
     for problem in store.unreadable.values():
-        print(f"Left out {problem}", file=sys.stderr)
+        print(printable(f"Left out {problem}"), file=sys.stderr)
     indices = np.setdiff1d(indices, list(store.unreadable))
     truth = np.array([known.get(name_key(name), -1) for name in catalog.classes])[catalog.label]
     scores = {}
@@ -68,7 +68,7 @@ def predict(args: Namespace) -> int:
         readable = []
         for path in paths[start : start + EVALUATION_BATCH]:
             if isinstance(pixels := try_decode(path, model.preprocess.size), str):
-                print(f"freqdg predict: {path}: {pixels}", file=sys.stderr)
+                print(printable(f"freqdg predict: {path}: {pixels}"), file=sys.stderr)
                 failed = True
             else:
                 readable.append((path, torch.from_numpy(pixels)))
@@ -79,5 +79,6 @@ def predict(args: Namespace) -> int:
             chances, labels = model(model.preprocess.normalise(images)).softmax(1).max(1)
         for (path, _), chance, label in zip(readable, chances.tolist(), labels.tolist(), strict=True):
             record = {"path": str(path), "class": model.classes[label], "probability": chance}
-            print(json.dumps(record) if args.json else f"{path}\t{record['class']}\t{chance:.3f}")
+            cells = map(printable, (str(path), model.classes[label], f"{chance:.3f}"))
+            print(json.dumps(record) if args.json else "\t".join(cells))
     return int(failed)

@@ -6,11 +6,27 @@ from typing import Any
 from freqdg.ops.dispatch import BACKENDS
 
 _METHODS = ("erm", "fact", "famlp", "ffdi")
-_DATA = "a folder, a CSV manifest, a Parquet file or hf:OWNER/NAME"
+_DATA = "a folder, a CSV or JSON manifest, a Parquet file or hf:OWNER/NAME"
 
 
 def _add_device(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--device", help="cpu, cuda or cuda:N (default: the GPU, if there is one)")
+
+
+def _column(text: str) -> tuple[str, str]:
+    column, _, name = text.partition("=")
+    if not name:
+        raise argparse.ArgumentTypeError(f"{text!r} is not written as label=NAME")
+    return column, name
+
+
+def _add_reading(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("where the data could be read in several ways")
+    group.add_argument("--layout", choices=("auto", "folders"), help="folders: pass over every table and list")
+    group.add_argument("--lists", nargs="+", metavar="PATTERN", help="the split lists to read, or their folder")
+    group.add_argument(
+        "--columns", nargs="+", type=_column, metavar="COLUMN=NAME", help="a table's path, label, domain or split"
+    )
 
 
 def _add_training(parser: argparse.ArgumentParser, many: bool) -> None:
@@ -35,6 +51,7 @@ def _add_training(parser: argparse.ArgumentParser, many: bool) -> None:
     )
     parser.add_argument("--out", type=Path, metavar="DIR", help="default: a folder under runs/")
     _add_device(parser)
+    _add_reading(parser)
 
 
 def build_parser() -> argparse.ArgumentParser:
@@ -86,6 +103,8 @@ def build_parser() -> argparse.ArgumentParser:
     check = command("check", "kernels", "compare each kernel with its reference on this machine, and time both")
     for sub in (analyze, evaluate, predict, check):
         _add_device(sub)
+    for sub in (evaluate, data):
+        _add_reading(sub)
     for sub in (evaluate, predict, data):
         sub.add_argument("--json", action="store_true", help="print JSON")
     return parser

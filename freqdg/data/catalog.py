@@ -1,9 +1,12 @@
 """What every data layout is read into."""
 
 import hashlib
+import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import IO, NamedTuple, Protocol
 
@@ -36,7 +39,7 @@ class Files:
 
 @dataclass(frozen=True)
 class Catalog:
-    """One row per image, ordered by domain, class and name, in flat arrays."""
+    """One row per image, in flat arrays."""
 
     layout: str
     source: Source
@@ -72,6 +75,32 @@ class Catalog:
             digest.update(name.as_py().rpartition("/")[2].encode() + b"\0")
         return digest.hexdigest()[:16]
 
+    @cached_property
+    def digests(self) -> np.ndarray:
+        """Of each image's bytes, and 0 for one that cannot be opened."""
+
+        def digest(index: int) -> int:
+            try:
+                with self.source.open(self.name(index)) as file:
+                    return int.from_bytes(hashlib.sha256(file.read()).digest()[:8])
+            except OSError:  # reported when the images are decoded
+                return 0
+
+        runs = np.array_split(np.arange(len(self)), len(self) // 256 + 1)
+        with ThreadPoolExecutor(8) as threads:
+            done = threads.map(lambda run: np.array([digest(index) for index in run], "<u8"), runs)
+            return np.concatenate(list(tqdm(done, "hashing images", len(runs), delay=1, leave=False)))
+
+    def content(self) -> str:
+        """Of every image's bytes."""
+        return hashlib.sha256(self.digests.tobytes()).hexdigest()[:16]
+
+    def with_splits_as_domains(self) -> "Catalog":
+        """For one domain whose splits are what differs, as VisDA's are."""
+        flags, domain = np.unique(self.split, return_inverse=True)
+        names = tuple(str(Split(int(flag)).name or "other").lower() for flag in flags)
+        return replace(self, domains=names, domain=domain, split=np.zeros_like(self.split))
+
 
 def _numbered(spellings: Iterable[str]) -> tuple[tuple[str, ...], dict[str, int]]:
     """The distinct names, each in its commonest spelling, and every spelling's number."""
@@ -83,8 +112,21 @@ def _numbered(spellings: Iterable[str]) -> tuple[tuple[str, ...], dict[str, int]
     return names, {spelling: number[name_key(spelling)] for spelling in counts}
 
 
+def _check_spellings(entries: Sequence[Entry]) -> None:
+    """Domains and splits may each spell a class their own way. Side by side, two spellings may be two classes."""
+    seen: dict[tuple[str, Split, str], str] = {}
+    for domain, split, label in sorted({(entry.domain, entry.split, entry.label) for entry in entries}):
+        spelling = unicodedata.normalize("NFC", label)
+        if (other := seen.setdefault((name_key(domain), split, name_key(label)), spelling)) != spelling:
+            raise UserError(
+                f"{domain} has the labels {other!r} and {spelling!r}, which may be one class or two. Spell them alike, "
+                "or make them differ in more than case and separators"
+            )
+
+
 def build_catalog(layout: str, source: Source, entries: Sequence[Entry], ignored: Sequence[str] = ()) -> Catalog:
     """Labels are numbered over all domains together, so one that lacks a class shifts nothing."""
+    _check_spellings(entries)
     domains, domain_of = _numbered(entry.domain for entry in entries)
     classes, label_of = _numbered(entry.label for entry in entries)
     rows: dict[str, tuple[int, int, int]] = {}

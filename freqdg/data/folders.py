@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from freqdg.data.catalog import Catalog, Entry, Files, build_catalog
-from freqdg.data.names import Split, listing, name_key, original_of, split_named
+from freqdg.data.names import Split, listing, name_key, original_of, split_in, split_named
 from freqdg.data.scan import Folder, Scan
 from freqdg.errors import UserError
 
@@ -16,10 +16,24 @@ def _depth(folder: Folder) -> int:
     return max(depths, key=lambda depth: (depths[depth], depth))
 
 
-def _holds_splits(folder: Folder) -> bool:
+def _holds_splits(folder: Folder, may_hold_domains: bool = False) -> bool:
     """A class may be called `train`, but it holds images where a split holds folders."""
     deep = [child for child in folder.children if _depth(child) > 0]
-    return any(split_named(child.name) is not None for child in deep) and 2 * len(deep) >= len(folder.children)
+    if not deep or 2 * len(deep) < len(folder.children):
+        return False
+    if any(split_named(child.name) is not None for child in deep):
+        return True
+    # Only a split word among others is weaker evidence: a domain may be called `train_station`.
+    return all(split_in(child.name) for child in deep) and not (may_hold_domains and _depth(folder) == 2)
+
+
+def _check_not_splits(classes: Sequence[Folder]) -> None:
+    splits = {folder.path: split for folder in classes if (split := split_in(folder.name))}
+    if len(set(splits.values())) > 1 and 2 * len(splits) > len(classes):
+        raise UserError(
+            "these are named as splits, but hold images where class folders should be. Sort the images into a folder "
+            f"for each class, or give their labels in lists or a manifest:{listing(list(splits))}"
+        )
 
 
 def _check_distinct(folders: Sequence[Folder]) -> None:
@@ -48,15 +62,16 @@ class _Reader:
         deep = [child for child in children if _depth(child) > 0]
         if depth > 1:
             self.ignored += [f"{child.path}: has no class folders" for child in children if _depth(child) == 0]
-        if depth > 1 and _holds_splits(folder):
+        if depth > 1 and _holds_splits(folder, may_hold_domains=domain is None):
             for child in deep:
-                if (named := split_named(child.name)) is None:
+                if (named := split_in(child.name)) is None:
                     raise UserError(f"{child.path} lies beside splits, but is not named train, val, crossval or test")
                 yield from self.read(child, domain or (name if _depth(child) == 1 else None), named)
         elif depth <= 1:
+            _check_not_splits(children)
             for child in children:
                 yield from (Entry(path, name, child.name, split) for path in child.all_images())
-        elif len(deep) == 1 and (domain or (depth > 2 and not _holds_splits(deep[0]))):  # unpacked into a folder
+        elif len(deep) == 1 and (domain or depth > 3 or (depth > 2 and not _holds_splits(deep[0], True))):  # a wrapper
             yield from self.read(deep[0], domain, split)
         elif domain is None:
             for child in deep:
@@ -74,8 +89,9 @@ def _without_repeats(root: Path, entries: list[Entry]) -> list[Entry]:
     result = []
     for entry in sorted(entries, key=lambda entry: entry.split or 8):
         other = first.setdefault((entry.domain, entry.label, entry.name.rpartition("/")[2]), entry)
-        repeats = entry.split in (Split.TEST, Split.NONE) and other.split != entry.split
-        if repeats and filecmp.cmp(root / other.name, root / entry.name, shallow=False):
+        if other.split != entry.split and filecmp.cmp(root / other.name, root / entry.name, shallow=False):
+            if entry.split == Split.VALIDATION:
+                raise UserError(f"{other.name} and {entry.name} are one image, for both training and validation")
             entry = entry._replace(name=other.name)
         result.append(entry)
     return result
@@ -91,7 +107,7 @@ def _check_shared_classes(entries: list[Entry]) -> None:
     if lonely and (domains > 2 or (domains == 2 and len(lonely) == len(domains_of))):
         raise UserError(
             "each of these folders is in one domain only, so it may be a stray or a misspelt class. Rename or remove "
-            f"it, or, if it is a class, describe the data in a CSV manifest:{listing(lonely)}"
+            f"it, or, if it is a class, describe the data in a manifest:{listing(lonely)}"
         )
 
 

@@ -3,17 +3,19 @@
 import os
 import unicodedata
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from pathlib import Path
 
 from tqdm import tqdm
 
-from freqdg.data.names import listing, name_key
+from freqdg.data.names import is_among, listing, name_key, split_in
 from freqdg.data.scan import Scan
 from freqdg.errors import UserError
 
 _IDENTIFYING_PARTS = 3  # <domain>/<class>/<image>
+
+Match = tuple[int, list[str]]  # how many identifying parts of a path are missed, and by which images
 
 
 def _parts(path: str) -> list[str]:
@@ -22,13 +24,28 @@ def _parts(path: str) -> list[str]:
     return [part for part in reversed(parts) if part not in ("", ".", "..")]
 
 
-def _shared(a: list[str], b: list[str]) -> int:
-    count = 0
-    for x, y in zip(a, b, strict=False):
-        if x != y and (count == 0 or name_key(x) != name_key(y)):
-            break
-        count += 1
-    return count
+def _keys(path: str) -> tuple[str, ...]:
+    """A folder's name may also differ in its separators."""
+    name, *folders = _parts(path) or [""]
+    return name, *map(name_key, folders)
+
+
+def _is_named(name: str, hint: str) -> bool:
+    """Whether one of an image's folders is among the hint's words."""
+    folders = _keys(name)[1:]
+    return any(is_among(folder, hint) and (split_in(folder) is None or folder == name_key(hint)) for folder in folders)
+
+
+def _narrowed(matches: list[Match], hints: list[str], fits: Callable[[str, str], bool]) -> list[Match]:
+    """A hint that tells namesakes apart in one row holds for all its rows, so that none borrows another domain's."""
+    telling: set[str] = set()
+    for (_, names), hint in zip(matches, hints, strict=True):
+        if hint not in telling and len(names) > 1 and 0 < sum(fits(name, hint) for name in names) < len(names):
+            telling.add(hint)
+    return [
+        (missed, [name for name in names if fits(name, hint)] if hint in telling else names)
+        for (missed, names), hint in zip(matches, hints, strict=True)
+    ]
 
 
 class Locator:
@@ -38,10 +55,13 @@ class Locator:
         self.used: set[str] = set()
 
     @cached_property
-    def by_name(self) -> dict[str, list[str]]:
+    def by_ending(self) -> dict[tuple[str, ...], list[str]]:
+        """The images under each ending of their paths, down to the root's own name."""
         index = defaultdict(list)
-        for path in self.on_disk:
-            index[_parts(path.rpartition("/")[2])[0]].append(path)
+        for path in sorted(self.on_disk):
+            keys = _keys(f"{Path(self.base).name}/{path}")
+            for length in range(1, len(keys) + 1):
+                index[keys[:length]].append(path)
         return index
 
     def _direct(self, path: str, folder: str) -> str | None:
@@ -53,26 +73,24 @@ class Locator:
                 return name
         return None
 
-    def _by_ending(self, path: str, hint: str) -> tuple[int, list[str]]:
+    def _by_ending(self, path: str) -> tuple[int, list[str]]:
         """The images that share the longest ending with `path`, and how much of what identifies it they miss."""
-        wanted = _parts(path) or [""]
-        scores = {name: _shared(wanted, _parts(f"{self.base}/{name}")) for name in self.by_name.get(wanted[0], ())}
-        best = max(scores.values(), default=0)
-        names = sorted(name for name, score in scores.items() if score == best)
-        if len(names) > 1:
-            names = [name for name in names if name_key(hint) in map(name_key, name.split("/"))] or names
-        return max(min(len(wanted), _IDENTIFYING_PARTS) - best, 0), names
+        keys = _keys(path)
+        best = next((length for length in range(len(keys), 0, -1) if keys[:length] in self.by_ending), 0)
+        return max(min(len(keys), _IDENTIFYING_PARTS) - best, 0), self.by_ending.get(keys[:best], [])
 
     def locate(self, source: Path, rows: Sequence[tuple[int, str, str]]) -> list[str]:
-        """`rows` are (line, path, domain if known). Returns names relative to the root, or absolute."""
+        """`rows` are (line, path, words that may name its domain). Returns names relative to the root, or absolute."""
         folder = os.path.relpath(source.parent, self.root).removesuffix(".")
         matches = []
-        for _, path, hint in tqdm(rows, desc=f"locating {source.name}", unit=" images", delay=1, leave=False):
+        for _, path, _ in tqdm(rows, desc="locating", unit=" images", delay=1, leave=False):
             name = self._direct(path, folder)
-            missed, names = (0, [name]) if name else self._by_ending(path, hint)
+            missed, names = (0, [name]) if name else self._by_ending(path)
             if (missed or not names) and (outside := source.parent / path.replace("\\", "/")).is_file():
                 missed, names = 0, [str(outside.resolve())]
             matches.append((missed, names))
+        matches = _narrowed(matches, [hint for *_, hint in rows], _is_named)
+        matches = _narrowed(matches, [f"{folder}/"] * len(rows), str.startswith)
         # A missing image must not borrow its namesake from another domain: every row has to match as well as the best.
         least_missed = min((missed for missed, names in matches if names), default=0)
         problems = []

@@ -4,8 +4,10 @@ import re
 import unicodedata
 from collections.abc import Sequence
 from enum import IntFlag
+from functools import lru_cache
+from pathlib import Path
 
-from freqdg.errors import UserError
+from freqdg.errors import UserError, printable
 
 
 class Split(IntFlag):
@@ -26,9 +28,19 @@ _SPLITS = {
 _COPY = re.compile(r"copy_of_(.+)|(.+?)_\(?(?:copy|backup|bak|old)(?:_?\(?\d+\)?)?\)?|(.+?)_?\(\d+\)")
 
 
+@lru_cache(maxsize=1 << 16)
 def name_key(name: str) -> str:
-    """Equal for names that differ only in case, separators or Unicode form."""
-    return re.sub(r"(?<=[^\s_-])[\s_-]+", "_", unicodedata.normalize("NFKC", name).casefold().strip()).rstrip("_")
+    """Equal for names that differ only in case, in the separators between their words, or in Unicode form."""
+    return re.sub(r"(?<=[^\s_-])[\s_-]+(?=[^\s_-])", "_", unicodedata.normalize("NFC", name).casefold().strip())
+
+
+def words(name: str) -> list[str]:
+    return re.findall(r"[^\s_.-]+", name_key(name))
+
+
+def is_among(name: str, longer: str) -> bool:
+    """Whether the name's words are a run of the longer one's."""
+    return f" {' '.join(words(name))} " in f" {' '.join(words(longer))} "
 
 
 def natural_order(name: str) -> list[tuple[int, int, str]]:
@@ -37,6 +49,17 @@ def natural_order(name: str) -> list[tuple[int, int, str]]:
 
 def split_named(name: str) -> Split | None:
     return _SPLITS.get(name_key(name))
+
+
+def split_in(name: str) -> Split | None:
+    """By the last split word in a name, such as `train_images`. `all` and `full` count only alone."""
+    return next((split for word in reversed(words(name)) if (split := _SPLITS.get(word))), split_named(name))
+
+
+def split_of_file(path: Path) -> Split:
+    """By its name, or else its folder's."""
+    split = split_in(original_of(path.stem) or path.stem)
+    return (split_named(path.parent.name) or Split.NONE) if split is None else split
 
 
 def original_of(name: str) -> str | None:
@@ -55,4 +78,4 @@ def find_name(wanted: str, names: Sequence[str], kind: str) -> int:
 
 def listing(items: Sequence[str], most: int = 10) -> str:
     more = f"\n  and {len(items) - most:,} more" if len(items) > most else ""
-    return "".join(f"\n  {item}" for item in items[:most]) + more
+    return "".join(f"\n  {printable(item)}" for item in items[:most]) + more

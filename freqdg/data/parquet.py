@@ -3,10 +3,9 @@
 import io
 import json
 import os
-import re
 import tempfile
 from array import array
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import IO, Any
 
@@ -15,7 +14,7 @@ import pyarrow.parquet as pq
 from tqdm import tqdm
 
 from freqdg.data.catalog import Catalog, Entry, build_catalog
-from freqdg.data.names import Split, name_key, split_named
+from freqdg.data.names import find_name, name_key, split_named, split_of_file
 from freqdg.errors import UserError
 
 _REQUIRED = ("image", "domain", "label")
@@ -65,14 +64,18 @@ def _image_bytes(value: Any, folder: Path, where: str) -> bytes:
     return value
 
 
-def _read_file(path: Path, spool: Spool, progress: tqdm) -> list[Entry]:
+def _read_file(path: Path, named: Mapping[str, str], spool: Spool, progress: tqdm) -> list[Entry]:
     file = pq.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False)
     columns = {name_key(name): name for name in file.schema_arrow.names if name_key(name) in (*_REQUIRED, "split")}
+    for column, name in named.items():
+        index = find_name(name, file.schema_arrow.names, "column")
+        columns["image" if column == "path" else column] = file.schema_arrow.names[index]
     if missing := [name for name in _REQUIRED if name not in columns]:
-        raise UserError(f"{path} has no {missing[0]!r} column; it has {', '.join(file.schema_arrow.names)}")
+        raise UserError(
+            f"{path} has no {missing[0]!r} column; it has {', '.join(file.schema_arrow.names)}. --columns can name one"
+        )
     names = {key: _class_names(file.schema_arrow, column) for key, column in columns.items()}
-    named = [split_named(word) for word in (path.parent.name, *re.split(r"[-_.]", path.stem))]
-    file_split = next((split for split in reversed(named) if split is not None), Split.NONE)
+    file_split = split_of_file(path)
     entries: list[Entry] = []
     for batch in file.iter_batches(batch_size=256, columns=list(columns.values())):
         for row in batch.to_pylist():
@@ -88,12 +91,12 @@ def _read_file(path: Path, spool: Spool, progress: tqdm) -> list[Entry]:
     return entries
 
 
-def read_parquet(paths: Sequence[Path], ignored: Sequence[str] = ()) -> Catalog:
+def read_parquet(paths: Sequence[Path], columns: Mapping[str, str], ignored: Sequence[str] = ()) -> Catalog:
     spool, entries = Spool(), []
     with tqdm(desc="reading Parquet", unit=" images", delay=1, leave=False) as progress:
         for path in paths:
             try:
-                entries += _read_file(path, spool, progress)
+                entries += _read_file(path, columns, spool, progress)
             except pa.ArrowException as error:
                 raise UserError(f"{path} is not readable Parquet: {error}") from error
     if not entries:

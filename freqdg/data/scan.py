@@ -29,6 +29,11 @@ class Folder:
         for child in self.children:
             yield from child.all_images()
 
+    def folder_names(self) -> Iterator[str]:
+        yield self.name
+        for child in self.children:
+            yield from child.folder_names()
+
     def depths(self) -> Counter[int]:
         """How many folders with images lie 0, 1, 2 ... levels down."""
         depths = Counter({0: 1} if self.images else {})
@@ -72,5 +77,5 @@ def scan(root: Path) -> Scan:
         progress.update(len(folder.images))
         return folder
 
-    with tqdm(desc=f"scanning {root}", unit=" images", delay=1, leave=False) as progress:
+    with tqdm(desc="scanning", unit=" images", delay=1, leave=False) as progress:
         return Scan(root, visit(root.resolve().name, "", frozenset(), progress), other_files, ignored)

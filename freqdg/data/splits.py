@@ -1,13 +1,13 @@
 """Leaving one domain out, and drawing training batches."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import count
 
 import numpy as np
 
 from freqdg.data.catalog import Catalog
-from freqdg.data.names import Split
+from freqdg.data.names import Split, split_named
 from freqdg.errors import UserError
 
 
@@ -18,6 +18,7 @@ class Partition:
     train: list[np.ndarray]  # one per source domain
     validation: np.ndarray
     target: np.ndarray
+    notes: tuple[str, ...] = ()  # on images that a user might expect to be trained on
 
     def all(self) -> np.ndarray:
         return np.concatenate([*self.train, self.validation, self.target])
@@ -26,7 +27,19 @@ class Partition:
         *train, validation, target = (
             np.setdiff1d(part, indices) for part in (*self.train, self.validation, self.target)
         )
-        return _checked(Partition(train, validation, target))
+        return _checked(Partition(train, validation, target, self.notes))
+
+    def without_copies(self, catalog: Catalog) -> "Partition":
+        """Without training images that are copies of those that the data set lists for validation."""
+        listed, train = (
+            self.validation[catalog.split[self.validation] & Split.VALIDATION != 0],
+            np.concatenate(self.train),
+        )
+        copies = train[np.isin(catalog.digests[train], catalog.digests[listed]) & (catalog.digests[train] != 0)]
+        if not len(copies):
+            return self
+        note = f"Not trained on: {len(copies):,} copies of validation images, such as {catalog.name(copies[0])}"
+        return replace(self, notes=(*self.notes, note)).without(copies.tolist())
 
 
 def _checked(partition: Partition) -> Partition:
@@ -39,11 +52,11 @@ def _source_split(catalog: Catalog, domain: int, seed: int) -> tuple[np.ndarray,
     """The domain's own split, or else a stratified 9 : 1 of what is not set aside for testing."""
     indices = np.flatnonzero(catalog.domain == domain)
     split = catalog.split[indices]
+    if (split == split_named(catalog.domains[domain])).all():  # a domain called `validation` is no split
+        split = np.zeros_like(split)
     validation = indices[split & Split.VALIDATION != 0]
     train = indices[(split & Split.TRAIN != 0) | (split == 0)]
-    if not len(train):  # a domain that is only ever listed whole
-        train = np.setdiff1d(indices, validation)
-    if not len(validation):
+    if len(train) and not len(validation):
         random, labels = np.random.default_rng([seed, domain]), catalog.label[train]
         members = [random.permutation(train[labels == label]) for label in np.unique(labels)]
         validation = np.sort(np.concatenate([m[: max(round(len(m) / 10), len(m) > 1)] for m in members]))
@@ -52,11 +65,16 @@ def _source_split(catalog: Catalog, domain: int, seed: int) -> tuple[np.ndarray,
 
 def leave_one_out(catalog: Catalog, target: int, seed: int) -> Partition:
     """The target is all of its domain, whatever splits it has."""
-    sources = [_source_split(catalog, domain, seed) for domain in range(len(catalog.domains)) if domain != target]
+    sources = {name: _source_split(catalog, i, seed) for i, name in enumerate(catalog.domains) if i != target}
     if not sources:
         raise UserError(f"the data has one domain, {catalog.domains[0]}; training needs a source and a target")
-    train, validation = zip(*sources, strict=True)
-    return _checked(Partition(list(train), np.concatenate(validation), np.flatnonzero(catalog.domain == target)))
+    train, idle = [pool for pool, _ in sources.values() if len(pool)], [n for n, s in sources.items() if not len(s[0])]
+    note = f"{', '.join(idle)}, whose images are all set aside for validation or testing"
+    if not train:
+        raise UserError(f"there is nothing to train on: the sources are {note}")
+    validation = np.concatenate([indices for _, indices in sources.values()])
+    notes = (f"Not trained on: {note}",) if idle else ()
+    return _checked(Partition(train, validation, np.flatnonzero(catalog.domain == target), notes))
 
 
 def _shuffled(pool: np.ndarray, seed: list[int], start: int) -> Iterator[int]:

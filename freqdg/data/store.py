@@ -1,5 +1,6 @@
 """Serving batches of decoded images."""
 
+import math
 import os
 from collections import deque
 from collections.abc import Iterable, Iterator
@@ -12,14 +13,15 @@ from tqdm import tqdm
 
 from freqdg.data.catalog import Catalog
 from freqdg.data.images import try_decode
-from freqdg.errors import UserError
+from freqdg.data.memory import spare_bytes
+from freqdg.errors import UserError, is_out_of_memory
 
 MOST_BYTES_KEPT = 4 << 30
 _CHUNK, _BATCHES_AHEAD = 256, 3
 
 
 class ImageStore:
-    """Decodes the images at `indices` once, to find the unreadable ones, and keeps them if they are few enough.
+    """Decodes the images at `indices` once, to find the unreadable ones, and keeps them if memory allows.
 
     Otherwise they are decoded again for each batch, ahead of time, on threads. Both ways give the same pixels.
     """
@@ -33,7 +35,7 @@ class ImageStore:
         self.row = np.zeros(len(catalog), np.int64)
         self.row[indices] = np.arange(len(indices))
         shape = (len(indices), 3, size, size)
-        kept = np.empty(shape, np.uint8) if np.prod(shape) <= MOST_BYTES_KEPT else None
+        kept = np.empty(shape, np.uint8) if math.prod(shape) <= min(MOST_BYTES_KEPT, spare_bytes() / 3) else None
         with tqdm(desc="reading images", total=len(indices), delay=1, leave=False, disable=quiet) as progress:
             for start in range(0, len(indices), _CHUNK):
                 chunk = indices[start : start + _CHUNK].tolist()
@@ -51,6 +53,8 @@ class ImageStore:
             with self.catalog.source.open(name) as file:
                 pixels = try_decode(file, self.size)
         except OSError as error:
+            if is_out_of_memory(error):
+                raise
             pixels = error.strerror or str(error)
         return f"{name}: {pixels}" if isinstance(pixels, str) else pixels
 

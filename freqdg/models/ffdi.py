@@ -51,6 +51,8 @@ class FFDI(nn.Module):
 
     def disentangle(self, images: Tensor) -> dict[str, Tensor]:
         features = self.extractor.forward_features(images)
+        if getattr(self.extractor, "output_fmt", None) == "NHWC":
+            features = features.permute(0, 3, 1, 2)
         return {band: layer(features) for band, layer in self.disentanglers.items()}
 
     def forward(self, images: Tensor) -> Tensor:

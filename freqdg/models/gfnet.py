@@ -1,14 +1,11 @@
 """GFNet (Rao, Zhao, Zhu, Lu and Zhou, NeurIPS 2021), with FAMLP's low-rank enhancement beside each filter."""
 
-import argparse
 import math
-from pathlib import Path
 
 import torch
 from timm.layers import Mlp, PatchEmbed, resample_abs_pos_embed
 from torch import Tensor, nn
 
-from freqdg.errors import UserError
 from freqdg.nn import LowRankEnhancement, SpectralFilter
 from freqdg.nn.resample import resample_grid
 
@@ -50,16 +47,11 @@ class GFNet(nn.Module):
         for block in self.blocks:
             block.enhancement = LowRankEnhancement(self.channels, width, rank, spectral=False)
 
-    def load_checkpoint(self, path: Path) -> None:
-        """Loads a checkpoint in GFNet's own format, resampled to this image size, without another task's head."""
-        with torch.serialization.safe_globals([argparse.Namespace]):  # training scripts save their flags
-            checkpoint = torch.load(path, map_location="cpu", weights_only=True)
-        if "model" not in checkpoint:
-            raise UserError(f'a GFNet checkpoint has its weights under "model"; {path} has {list(checkpoint)[:5]}')
-        state = {name.replace("complex_weight", "weight"): value for name, value in checkpoint["model"].items()}
+    def adapted(self, state: dict[str, Tensor]) -> dict[str, Tensor]:
+        """A checkpoint in GFNet's own format or in this one, resampled to this image size."""
+        state = {name.replace("complex_weight", "weight"): value for name, value in state.items()}
+        if "pos_embed" not in state:
+            return state
         old, new = (math.isqrt(state["pos_embed"].shape[1]),) * 2, (self.side, self.side)
         state["pos_embed"] = resample_abs_pos_embed(state["pos_embed"], list(new), list(old), num_prefix_tokens=0)
-        state |= {name: resample_grid(value, 0, old, new) for name, value in state.items() if ".filter." in name}
-        if state["head.weight"].shape != self.head.weight.shape:
-            state |= self.head.state_dict(prefix="head.")
-        self.load_state_dict(state)
+        return state | {name: resample_grid(value, 0, old, new) for name, value in state.items() if ".filter." in name}

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from freqdg.errors import is_out_of_memory
 from freqdg.ops import dispatch, verdicts
 from freqdg.ops.clock import seconds
 from freqdg.ops.verify import Case, Comparer, allows_tf32, results
@@ -29,9 +30,7 @@ class Unknown(Exception):
 
 def _is_transient(error: Exception) -> bool:
     """A lack of memory or of disk says nothing of the kernel. Nor does the C compiler behind Triton's launchers."""
-    return isinstance(error, (OSError, MemoryError, torch.OutOfMemoryError, CalledProcessError)) or any(
-        sign in str(error) for sign in ("out of memory", "ALLOC_FAILED", "C compiler")
-    )
+    return is_out_of_memory(error) or isinstance(error, (OSError, CalledProcessError)) or "C compiler" in str(error)
 
 
 def summary(error: Exception) -> str:

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from freqdg.data.images import decode, resized
 from freqdg.data.store import ImageStore
-from freqdg.errors import UserError
+from freqdg.errors import UserError, blamed_on
 from freqdg.models import ModelSpec, build_model
 from freqdg.models.factory import normalisation
 from freqdg.training.run_folder import MODEL, read_tensors, write_tensors
@@ -54,11 +54,11 @@ def load_model(run_dir: str | Path, device: torch.device | str = "cpu") -> Any:
     if not path.is_file():
         raise UserError(f"{path.parent} has no {MODEL}: it is not a run folder, or the run has not been validated yet")
     tensors, record = read_tensors(path)
-    with torch.random.fork_rng(devices=[]):
+    with torch.random.fork_rng(devices=[]), blamed_on(f"{path} is damaged"):
         model: Any = build_model(
             ModelSpec(**record["spec"] | {"bands": tuple(record["spec"]["bands"])}), pretrained=False
         )
-    model.load_state_dict(tensors)
+        model.load_state_dict(tensors)
     stored = record["preprocess"]
     model.classes = list(record["classes"])
     model.preprocess = Preprocess(stored["size"], tuple(stored["mean"]), tuple(stored["deviation"]))

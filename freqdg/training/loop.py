@@ -13,9 +13,10 @@ import numpy as np
 import torch
 from tqdm import tqdm
 
+from freqdg.data.memory import spare_bytes
 from freqdg.data.splits import training_batches
 from freqdg.data.store import ImageStore
-from freqdg.errors import UserError
+from freqdg.errors import UserError, blamed_on, printable
 from freqdg.models import build_model
 from freqdg.ops import choice, dispatch
 from freqdg.training import run_folder as files
@@ -28,6 +29,7 @@ from freqdg.training.stepper import Stepper
 
 _SECONDS_BETWEEN_CHECKPOINTS = 120
 _GPU_STEPS_PER_READ = 20  # reading a loss waits for the GPU
+_LEAST_COPIES_OF_A_BATCH = 16  # that augmentation and the smallest backbone hold at once
 
 
 def open_store(plan: Plan, world: World) -> ImageStore:
@@ -37,11 +39,23 @@ def open_store(plan: Plan, world: World) -> ImageStore:
 Stores = Callable[[Plan, World], ImageStore]
 
 
+def _check_batch_fits(plan: Plan, world: World) -> None:
+    """A GPU refuses what it cannot hold, but a host swaps or kills the process."""
+    size, batch = plan.config.image_size, plan.batch_size // world.size
+    needed = _LEAST_COPIES_OF_A_BATCH * batch * 3 * size * size * 4
+    if world.device.type == "cpu" and needed > (spare := spare_bytes()):
+        raise UserError(
+            f"a batch size of {batch:,} at an image size of {size} needs over {needed / 2**30:,.1f} GiB of memory, and "
+            f"{spare / 2**30:,.1f} are free"
+        )
+
+
 class _Run:
     """Every process trains and evaluates its share. Only the leader touches the folder."""
 
     def __init__(self, plan: Plan, folder: Path, world: World, stores: Stores) -> None:
         self.plan, self.folder, self.world, config = plan, folder, world, plan.config
+        _check_batch_fits(plan, world)
         classes = len(plan.catalog.classes)
         self.spec = config.model_spec(classes)
         resuming = world.from_leader((folder / files.STATE).exists())
@@ -52,9 +66,11 @@ class _Run:
         self.store = stores(plan, world)
         if not config.skip_unreadable:
             self.store.require_readable("Repair or remove them, or leave them out with --set skip_unreadable=true:")
-        for problem in self.store.unreadable.values():
-            self.say(f"Left out {problem}")
+        for note in (*plan.partition.notes, *(f"Left out {problem}" for problem in self.store.unreadable.values())):
+            self.say(note)
         self.partition = plan.partition.without(list(self.store.unreadable))
+        evaluations = config.evaluations
+        self.validated_at = {math.ceil(plan.steps * (i + 1) / evaluations) for i in range(evaluations)}
         self.step, self.saved_step, self.best = 0, 0, -1.0
         self.backends: dict[str, set[str]] = defaultdict(set)
         stored = files.read_tensors(folder / files.STATE, prefixes=())[1] if resuming and world.leads else {}
@@ -65,7 +81,7 @@ class _Run:
 
     def say(self, message: str) -> None:
         if self.world.leads:
-            tqdm.write(message)
+            tqdm.write(printable(message))
 
     def batches(self) -> Any:
         config, pools = self.plan.config, self.partition.train
@@ -80,9 +96,15 @@ class _Run:
         record = None
         if self.world.leads and (self.folder / files.STATE).exists():
             tensors, record = files.read_tensors(self.folder / files.STATE)
-            self.stepper.restore(tensors, record["scaler"])
+            with blamed_on(f"{self.folder / files.STATE} is damaged"):
+                self.stepper.restore(tensors, record["scaler"])
+            if record["step"] >= min(self.validated_at) and not (self.folder / files.MODEL).exists():
+                raise UserError(
+                    f"{self.folder} has lost its {files.MODEL}, the best weights so far. Restore it, or delete "
+                    f"{files.STATE} to train from the start"
+                )
         if self.world.leads and (self.folder / files.MODEL).exists():  # it may be newer than the state
-            self.best = files.read_tensors(self.folder / files.MODEL, prefixes=())[1]["validation_accuracy"]
+            self.best = files.read_tensors(self.folder / files.MODEL)[1]["validation_accuracy"]
         if (record := self.world.from_leader(record)) is None:
             return 0
         self.world.copy_from_leader(list(self.stepper.tensors().values()))
@@ -95,7 +117,8 @@ class _Run:
 
     def diverged(self, what: str) -> UserError:
         kept = f"The checkpoint of step {self.saved_step} is kept in {self.folder}. " if self.saved_step else ""
-        return UserError(f"{what}. {kept}Try a lower learning_rate, or precision=float32")
+        where = ", with another --out" if (self.folder / files.MODEL).exists() or self.saved_step else ""
+        return UserError(f"{what}. {kept}Try a lower learning_rate, or precision=float32{where}")
 
     def read_losses(self) -> float:
         """Logs the steps since the last read, and returns the latest loss."""
@@ -156,8 +179,7 @@ class _Run:
         self.saved_step, self.saved_at = self.step, time.monotonic()
 
     def train(self) -> None:
-        steps, evaluations = self.plan.steps, self.plan.config.evaluations
-        validated_at = {math.ceil(steps * (i + 1) / evaluations) for i in range(evaluations)}
+        steps, validated_at = self.plan.steps, self.validated_at
         per_read, shown = _GPU_STEPS_PER_READ if self.world.device.type == "cuda" else 1, {}
         with tqdm(
             desc="training", total=steps, initial=self.step, unit="step", disable=not self.world.leads, mininterval=1
@@ -205,7 +227,7 @@ def _accuracy(confusion: np.ndarray) -> float:
 
 def summary(result: dict[str, Any]) -> str:
     kernels = ", ".join(f"{op} {name}" for op, name in result["backends"].items())
-    return (
+    return printable(
         f"Selected step {result['selected_step']}: {result['validation_accuracy']:.1f}% on source validation, "
         f"{result['target_accuracy']:.1f}% on {result['target']} ({result['target_images']:,} images)"
     ) + (kernels and f"\nKernels: {kernels}")
@@ -217,7 +239,10 @@ def train(plan: Plan, folder: Path, world: World, stores: Stores = open_store) -
     def finished() -> dict[str, Any] | None:
         if world.leads:
             files.check_same_run(folder, plan.description)
-        return world.from_leader(files.read_record(folder / files.RESULT) if world.leads else None)
+        result = files.read_record(folder / files.RESULT) if world.leads else None
+        if result and (folder / files.MODEL).exists():
+            files.read_tensors(folder / files.MODEL)  # for its checksums
+        return world.from_leader(result)
 
     if result := finished():
         return result
@@ -226,7 +251,10 @@ def train(plan: Plan, folder: Path, world: World, stores: Stores = open_store) -
         run = _Run(plan, folder, world, stores)
         stack.enter_context(choice.remembered(run.choices))
         with closing(run.batches()) as batches:
-            run.stepper.rehearse(*next(batches))
+            images, labels = next(batches)
+        config = plan.config
+        with blamed_on(f"{config.method} on {config.backbone} fails at an image size of {config.image_size}"):
+            run.stepper.rehearse(images, labels)
         if world.leads:
             stack.enter_context(files.claimed(folder, plan.description))
         if result := finished():  # by a process that this one waited for

@@ -6,7 +6,22 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+from freqdg.errors import UserError
 from freqdg.training.run_folder import METRICS, write_failure
+
+
+def read_rows(folder: Path, length: int | None = None) -> list[dict[str, float]]:
+    """Those in the first `length` bytes. Without a length, a run that is writing may end in part of a line."""
+    path = folder / METRICS
+    text = path.read_bytes()[:length] if path.exists() else b""
+    try:
+        if text and length and len(text) < length:
+            raise ValueError(f"it has {len(text):,} of the {length:,} bytes that the checkpoint covers")
+        if b"\0" in text:
+            raise ValueError("it holds zero bytes")
+        return [json.loads(line) for line in text.split(b"\n")[:-1]]
+    except ValueError as error:
+        raise UserError(f"{path} is damaged: {error}. Restore it, or delete it to go on without its rows") from error
 
 
 class MetricsLog:
@@ -15,6 +30,7 @@ class MetricsLog:
     def __init__(self, folder: Path, length: int, first_step: int) -> None:
         self.path = folder / METRICS
         self.pending: list[dict[str, float]] = []
+        read_rows(folder, length)
         with self.path.open("ab") as file:
             file.truncate(min(length, file.tell()))
         self.board: Any = None

@@ -8,11 +8,11 @@ from pathlib import Path
 from typing import Any
 
 import filelock
-import safetensors
-import safetensors.torch
 from torch import Tensor
 
 from freqdg.errors import UserError
+from freqdg.tensor_files import read_checked, serialised
+from freqdg.training.identity import differences
 
 FORMAT_VERSION = 1
 CONFIG, METRICS, STATE, MODEL, RESULT = (
@@ -43,9 +43,23 @@ def write_failure(path: Path, error: OSError) -> UserError:
     )
 
 
-def _supported(record: dict[str, Any], path: Path) -> dict[str, Any]:
-    if record.get("format_version") != FORMAT_VERSION:
-        raise UserError(f"{path} has format version {record.get('format_version')}; this freqdg reads {FORMAT_VERSION}")
+def _parsed(text: str | bytes, path: Path) -> dict[str, Any]:
+    """A record, in which a missing key is an error that names the file."""
+
+    class Entries(dict):
+        def __missing__(self, key: str) -> Any:
+            raise UserError(f"{path} is damaged: it has no {key!r}")
+
+        def __reduce__(self) -> Any:  # for another process
+            return dict, (dict(self),)
+
+    try:
+        record = json.loads(text, object_hook=Entries)
+        version = record.get("format_version")
+    except (ValueError, AttributeError) as error:
+        raise UserError(f"{path} is damaged: {error}") from error
+    if version != FORMAT_VERSION:
+        raise UserError(f"{path} has format version {version}; this freqdg reads {FORMAT_VERSION}")
     return record
 
 
@@ -55,44 +69,28 @@ def write_record(path: Path, record: dict[str, Any]) -> None:
 
 
 def read_record(path: Path) -> dict[str, Any] | None:
-    if not path.exists():
-        return None
-    try:
-        return _supported(json.loads(path.read_bytes()), path)
-    except (json.JSONDecodeError, UnicodeDecodeError, AttributeError) as error:
-        raise UserError(f"{path} is damaged: {error}") from error
+    return _parsed(path.read_bytes(), path) if path.exists() else None
 
 
 def write_tensors(path: Path, tensors: dict[str, Tensor], record: dict[str, Any]) -> None:
-    metadata = {"freqdg": json.dumps({"format_version": FORMAT_VERSION, **record})}
-    write_atomically(
-        path, safetensors.torch.save({name: x.contiguous().cpu() for name, x in tensors.items()}, metadata)
-    )
+    write_atomically(path, serialised(tensors, {"format_version": FORMAT_VERSION, **record}))
 
 
 def read_tensors(path: Path, prefixes: tuple[str, ...] = ("",)) -> tuple[dict[str, Tensor], dict[str, Any]]:
     """The tensors whose names start with one of `prefixes`, and the record."""
-    try:
-        with safetensors.safe_open(path, "pt") as file:
-            record = _supported(json.loads((file.metadata() or {}).get("freqdg", "{}")), path)
-            return {name: file.get_tensor(name) for name in file.keys() if name.startswith(prefixes)}, record  # noqa: SIM118
-    except safetensors.SafetensorError as error:
-        raise UserError(f"{path} is damaged: {error}") from error
+    tensors, record = read_checked(path, prefixes)
+    return tensors, _parsed(record, path)
 
 
 def check_same_run(folder: Path, description: dict[str, Any]) -> None:
-    """Raises unless the folder holds no run, or this one. The data may have moved, but not changed."""
+    """Raises unless the folder holds this run, or none that has stored anything. The data may have moved."""
+    present = [
+        name for name in (METRICS, STATE, MODEL, RESULT) if (folder / name).exists() and (folder / name).stat().st_size
+    ]
     stored = read_record(folder / CONFIG)
-    if stored is None:
-        if present := [name for name in (METRICS, STATE, MODEL, RESULT) if (folder / name).exists()]:
-            raise UserError(
-                f"{folder} has a {present[0]} but no {CONFIG}, so it may be another run; choose another --out"
-            )
-        return
-    old, new = (
-        {**d["config"], "data": d["data"]["fingerprint"], "processes": d["processes"]} for d in (stored, description)
-    )
-    if changes := [f"{key} was {old[key]!r}, now {new[key]!r}" for key in old if old[key] != new.get(key)]:
+    if present and stored is None:
+        raise UserError(f"{folder} has a {present[0]} but no {CONFIG}, so it may be another run; choose another --out")
+    if present and stored and (changes := differences(stored, description)):
         raise UserError(f"{folder} holds a different run ({'; '.join(changes)}); choose another --out")
 
 
@@ -109,7 +107,7 @@ def claimed(folder: Path, description: dict[str, Any]) -> Iterator[None]:
         lock.acquire()
     try:
         check_same_run(folder, description)
-        if not (folder / CONFIG).exists():
+        if (stored := read_record(folder / CONFIG)) is None or differences(stored, description):
             write_record(folder / CONFIG, description)
         yield
     finally:

@@ -13,7 +13,7 @@ from threading import Event
 
 import torch
 
-from freqdg.errors import UserError
+from freqdg.errors import UserError, explanation
 from freqdg.training import run_folder as files
 from freqdg.training.plan import Plan
 from freqdg.training.worker import RECIPE, Worker
@@ -25,21 +25,24 @@ SWEEP = "sweep.json"
 class Job:
     name: str  # its folder, relative to the sweep's
     plan: Plan
+    varied: tuple[str, ...] = ()  # the settings that its variant names
 
 
 def make_workers(device: str | None, jobs: int) -> list[Worker]:
     """`jobs` for each device. They share out the processor's threads."""
-    if jobs < 1:
-        raise UserError(f"--jobs is {jobs}; it must be 1 or more")
+    if not 1 <= jobs <= 1024:
+        raise UserError(f"--jobs is {jobs}; it must be from 1 to 1,024")
     gpus = torch.cuda.device_count()
     devices = ([f"cuda:{index}" for index in range(gpus)] if device in (None, "cuda") and gpus > 1 else [device]) * jobs
-    return [Worker(name, max(torch.get_num_threads() // len(devices), 1), len(devices) > 1) for name in devices]
+    threads = max(torch.get_num_threads() // len(devices), 1)
+    return [Worker(name, threads, len(devices) > 1, len(devices)) for name in devices]
 
 
 def _recipe(plan: Plan) -> str:
     """The resolved configuration as TOML. JSON spells its strings, numbers and lists the same way."""
     settings = plan.config.model_dump(exclude_none=True)
-    settings |= {f"rates.{group}": rate for group, rate in settings.pop("rates").items()}
+    for table in ("rates", "columns"):
+        settings |= {f"{table}.{key}": value for key, value in settings.pop(table).items()}
     lines = [f"{key} = {json.dumps(value, ensure_ascii=False)}" for key, value in settings.items()]
     return "\n".join(["extends = false", *lines, ""])
 
@@ -52,7 +55,8 @@ def run_sweep(jobs: Sequence[Job], root: Path, workers: Sequence[Worker]) -> lis
         files.check_same_run(root / job.name, job.plan.description)
     root.mkdir(parents=True, exist_ok=True)
     planned = (files.read_record(root / SWEEP) or {}).get("runs", {})
-    files.write_record(root / SWEEP, {"runs": planned | {job.name: job.plan.description for job in jobs}})
+    runs = {job.name: job.plan.description | {"varied": job.varied} for job in jobs}
+    files.write_record(root / SWEEP, {"runs": planned | runs})
     waiting = [job for job in jobs if not (root / job.name / files.RESULT).exists()]
     print(f"{len(jobs) - len(waiting)} of {len(jobs)} runs are finished already", flush=True)
     free: SimpleQueue[Worker] = SimpleQueue()
@@ -70,7 +74,7 @@ def run_sweep(jobs: Sequence[Job], root: Path, workers: Sequence[Worker]) -> lis
             files.write_atomically(folder / RECIPE, _recipe(job.plan).encode())
             return worker.train(folder)
         except (OSError, UserError) as error:
-            print(f"{job.name} could not start: {error}", file=sys.stderr)
+            print(f"{job.name} could not start: {explanation(error)}", file=sys.stderr)
             return False
         finally:
             free.put(worker)

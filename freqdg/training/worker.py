@@ -4,8 +4,8 @@ import gc
 import multiprocessing
 import os
 import sys
+import threading
 from contextlib import suppress
-from functools import cache
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
@@ -13,10 +13,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from freqdg.data import open_dataset
+from freqdg.data import Catalog
 from freqdg.data.store import ImageStore
-from freqdg.errors import UserError
-from freqdg.ops import BackendError
+from freqdg.errors import explanation, printable
 from freqdg.training import loop
 from freqdg.training.config import load_config
 from freqdg.training.hardware import World, choose_device, keep_freed_memory
@@ -47,11 +46,21 @@ def _send_output_to(path: Path) -> None:
             os.dup2(log.fileno(), stream.fileno())
 
 
-def _serve(pipe: Connection, device: str | None, threads: int, quiet: bool) -> None:
+def _die_with_parent() -> None:
+    """However that ends. A run can be killed at any moment."""
+    if parent := multiprocessing.parent_process():
+        parent.join()
+        os._exit(1)
+
+
+def _serve(pipe: Connection, device: str | None, threads: int, quiet: bool, workers: int) -> None:
     """Answers each folder once its run is finished. Any failure ends the process, so none outlives its run."""
+    threading.Thread(target=_die_with_parent, daemon=True).start()
+    os.environ["LOCAL_WORLD_SIZE"] = str(workers)  # they share the memory
     torch.set_num_threads(threads)
     keep_freed_memory()
-    catalogs, stores = cache(open_dataset), _LastStore()
+    catalog: Catalog | None = None  # a sweep has one data set
+    stores = _LastStore()
     with suppress(EOFError, KeyboardInterrupt):
         while True:
             folder = pipe.recv()
@@ -59,11 +68,12 @@ def _serve(pipe: Connection, device: str | None, threads: int, quiet: bool) -> N
                 if quiet:
                     _send_output_to(folder / LOG)
                 config, world = load_config(str(folder / RECIPE), {}), World(choose_device(device))
-                result = loop.train(make_plan(config, catalogs(config.data), world), folder, world, stores)
+                catalog = catalog or config.open_data()
+                result = loop.train(make_plan(config, catalog, world), folder, world, stores)
                 print(loop.summary(result), flush=True)
                 pipe.send(True)
-            except (UserError, BackendError, OSError) as error:
-                sys.exit(f"{folder}: {error}")
+            except Exception as error:
+                sys.exit(f"{printable(str(folder))}: {explanation(error)}")
             if config.compile:
                 torch.compiler.reset()
             gc.collect()
@@ -72,8 +82,8 @@ def _serve(pipe: Connection, device: str | None, threads: int, quiet: bool) -> N
 class Worker:
     """Starts its process when first needed, and again after a failure. `quiet` sends output to each run's folder."""
 
-    def __init__(self, device: str | None, threads: int, quiet: bool) -> None:
-        self.device, self.threads, self.quiet = device, threads, quiet
+    def __init__(self, device: str | None, threads: int, quiet: bool, workers: int = 1) -> None:
+        self.device, self.threads, self.quiet, self.workers = device, threads, quiet, workers
         self.running: tuple[Any, Connection] | None = None
 
     def train(self, folder: Path) -> bool:
@@ -81,7 +91,7 @@ class Worker:
         if self.running is None:
             context = multiprocessing.get_context("spawn")
             ours, theirs = context.Pipe()
-            process = context.Process(target=_serve, args=(theirs, self.device, self.threads, self.quiet))
+            process = context.Process(target=_serve, args=(theirs, self.device, self.threads, self.quiet, self.workers))
             process.start()
             theirs.close()
             self.running = process, ours

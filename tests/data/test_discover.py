@@ -238,3 +238,36 @@ def test_the_fingerprint_follows_the_contents_and_not_the_place(tmp_path):
     assert open_dataset(tmp_path / "a").fingerprint() == open_dataset(tmp_path / "b").fingerprint()
     (tmp_path / "a/Art/dog/0.png").unlink()
     assert open_dataset(tmp_path / "a").fingerprint() != open_dataset(tmp_path / "b").fingerprint()
+
+
+@pytest.mark.parametrize(
+    "pattern",
+    [
+        "{domain}/{split}_images/{name}/{i}.png",
+        "{split}-set/{domain}/{name}/{i}.png",
+        "nico/{split}/{domain}/{name}/{i}.png",
+    ],
+)
+def test_a_split_folder_is_known_by_its_split_word_at_any_depth(tmp_path, pattern):
+    write_tree(tmp_path, pattern=pattern)
+    assert_clean(catalog := open_dataset(tmp_path))
+    assert sorted(catalog.split) == [Split.TRAIN] * 9 + [Split.VALIDATION] * 9
+
+
+def test_a_domain_may_have_a_split_word_in_its_name(tmp_path):
+    write_tree(tmp_path, pattern="{domain}_train_station/{name}/{i}.png")
+    assert open_dataset(tmp_path).domains == tuple(f"{domain}_train_station" for domain in DOMAINS)
+
+
+@pytest.mark.parametrize("folder", ["{split}_images", "{split}"])
+def test_splits_are_never_read_as_classes(tmp_path, folder):
+    write_tree(tmp_path, pattern=f"{{domain}}/{folder}/00000{{i}}_{{name}}.png")
+    with pytest.raises(UserError, match=r"(?s)named as splits.*Art/train"):
+        open_dataset(tmp_path)
+
+
+def test_an_image_in_both_train_and_val_is_refused(tmp_path):
+    write_tree(tmp_path, pattern="{domain}/{split}/{name}/{i}.png")
+    shutil.copy(tmp_path / "Art/train/dog/1.png", tmp_path / "Art/val/dog")
+    with pytest.raises(UserError, match=r"Art/train/dog/1\.png and Art/val/dog/1\.png are one image"):
+        open_dataset(tmp_path)

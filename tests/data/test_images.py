@@ -78,3 +78,26 @@ def test_a_set_too_large_to_keep_gives_the_same_batches(tmp_path, monkeypatch):
     assert kept.kept is not None and streamed.kept is None
     for first, second in zip(kept.batches(batches), streamed.batches(batches), strict=True):
         assert all(map(torch.equal, first, second))
+
+
+@pytest.mark.parametrize(
+    ("dtype", "grey", "odd"),
+    [
+        *((np.float32, 0.25, odd) for odd in (1.001, np.nan, np.inf, 40, -0.01)),
+        *((np.float32, 64, odd) for odd in (255.3, np.nan)),
+        (np.float32, 0x4040, 65535),
+        (np.int32, 64, 255),
+        (np.int32, 0x4040, 65535),
+    ],
+)
+def test_one_odd_pixel_does_not_change_a_32_bit_images_range(tmp_path, dtype, grey, odd):
+    values = np.full((18, 18), grey, dtype)
+    values[0, 0] = odd
+    Image.fromarray(values).save(tmp_path / "deep.tif")
+    assert (decode(tmp_path / "deep.tif", 18)[:, 1:] == 64).all()
+
+
+@pytest.mark.parametrize("values", [np.linspace(-1, 1, 324), np.linspace(0, 1e6, 324)])
+def test_a_32_bit_image_in_no_known_range_is_refused(tmp_path, values):
+    Image.fromarray(values.reshape(18, 18).astype(np.float32)).save(tmp_path / "odd.tif")
+    assert "they must lie in 0 to 1" in try_decode(tmp_path / "odd.tif", 18)

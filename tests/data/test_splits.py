@@ -1,10 +1,14 @@
+import shutil
 from itertools import islice
 
 import numpy as np
+import pytest
 
-from freqdg.data import Split
+from freqdg.data import Split, open_dataset
 from freqdg.data.catalog import Entry, build_catalog
 from freqdg.data.splits import leave_one_out, training_batches
+from freqdg.errors import UserError
+from tests.datasets import write_tree
 
 
 def catalog(split=lambda i: Split.NONE):
@@ -36,3 +40,22 @@ def test_batches_balance_the_pools_cover_each_and_start_anywhere():
     assert np.bincount(batches[batches < 10]).tolist() == [2] * 6
     for start in range(9):
         assert np.array_equal(next(training_batches(pools, 4, 0, start)), batches[start])
+
+
+def test_a_source_that_is_all_for_testing_is_not_trained_on():
+    entries = [
+        Entry(f"{d}{i}", d, "xy"[i % 2], Split.TEST if d == "b" else Split.NONE) for d in "abc" for i in range(20)
+    ]
+    data = build_catalog("test", None, entries)
+    parts = leave_one_out(data, 0, 0)
+    assert set(data.domain[np.concatenate([*parts.train, parts.validation])]) == {2} and "b, whose" in parts.notes[0]
+    with pytest.raises(UserError, match="nothing to train on: the sources are b, c"):
+        leave_one_out(catalog(lambda i: Split.TEST), 0, 0)
+
+
+def test_a_renamed_copy_of_a_validation_image_is_not_trained_on(tmp_path):
+    write_tree(tmp_path, pattern="{domain}/{split}/{name}/{i}.png")
+    shutil.copy(tmp_path / "sketch/val/dog/0.png", tmp_path / "sketch/train/dog/copy.png")
+    data = open_dataset(tmp_path)
+    parts = leave_one_out(data, 0, 0).without_copies(data)
+    assert list(map(len, parts.train)) == [3, 3] and "sketch/train/dog/copy.png" in parts.notes[0]

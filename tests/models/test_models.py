@@ -9,6 +9,7 @@ import torch
 import freqdg
 from freqdg.errors import UserError
 from freqdg.models.gfnet import GFNet
+from freqdg.models.weights import load_weights
 from freqdg.nn import AdaptiveFourierFilter
 from tests import oracles
 from tests.oracles import error
@@ -109,7 +110,7 @@ def test_a_gfnet_checkpoint_loads_and_is_resampled(tmp_path):
     torch.save({"model": state, "args": argparse.Namespace(lr=1)}, tmp_path / "gfnet.pth")
     same, larger = GFNet(7, 64, 16, depth=1), GFNet(7, 128, 16, depth=1)
     for model in (same, larger):
-        model.load_checkpoint(tmp_path / "gfnet.pth")
+        load_weights(model, tmp_path / "gfnet.pth")
         model.add_enhancement(8, 2)
     block, x = source.blocks[0], torch.randn(2, 16, 16)
     filtered = oracles.spectral_filter(block.norm1(x).view(2, 4, 4, 16), mask, (1, 2)).view(2, 16, 16)

@@ -44,6 +44,8 @@ def test_a_shortened_run_gets_one_drop_and_steps_replace_epochs():
     assert len(load_config("ffdi-pacs", {}).drops) == 5
     assert load_config("ffdi-pacs", {"steps": 200}).drops == [0.8]
     assert load_config("famlp-pacs", {"steps": 200}).epochs is None
+    assert load_config("ffdi-pacs", {"epochs": 2}).drops == [0.8]
+    assert load_config("ffdi-pacs", {"epochs": 2, "drops": [0.5]}).drops == [0.5]
 
 
 @pytest.mark.parametrize(
@@ -55,6 +57,8 @@ def test_a_shortened_run_gets_one_drop_and_steps_replace_epochs():
         ("[rates]\nhead = 0.1", "rates.head is 'head'.*classifier"),
         ("steps = ", "mine.toml: .*line 1|end of document"),
         ('extends = "mine.toml"', "extends itself"),
+        ('weights = ""', "weights is empty"),
+        ("extends = true", "extends is True"),
         ('extends = "pacs"', "no recipe 'pacs'.*ffdi-pacs"),
     ],
 )
