@@ -25,13 +25,15 @@ _SPLITS = {
     **dict.fromkeys(("test", "testing"), Split.TEST),
     **dict.fromkeys(("full", "all"), Split.NONE),
 }
+_FULL_WIDTH = {code: code - 0xFEE0 for code in range(0xFF01, 0xFF5F)}  # NFKC would also make x² into x2
 _COPY = re.compile(r"copy_of_(.+)|(.+?)_\(?(?:copy|backup|bak|old)(?:_?\(?\d+\)?)?\)?|(.+?)_?\(\d+\)")
 
 
 @lru_cache(maxsize=1 << 16)
 def name_key(name: str) -> str:
     """Equal for names that differ only in case, in the separators between their words, or in Unicode form."""
-    return re.sub(r"(?<=[^\s_-])[\s_-]+(?=[^\s_-])", "_", unicodedata.normalize("NFC", name).casefold().strip())
+    plain = unicodedata.normalize("NFC", name).translate(_FULL_WIDTH).casefold().strip()
+    return re.sub(r"(?<=[^\s_-])[\s_-]+(?=[^\s_-])", "_", plain)
 
 
 def words(name: str) -> list[str]:

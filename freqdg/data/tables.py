@@ -38,7 +38,7 @@ def _records(path: Path, text: str) -> list[Any]:
         content = json.loads(text)
     except json.JSONDecodeError as whole:
         content = []
-        for number, line in enumerate(text.split("\n"), 1):
+        for number, line in enumerate(re.split(r"\r\n?|\n", text), 1):
             try:
                 content += [json.loads(line)] if line.strip() else []
             except json.JSONDecodeError as error:
@@ -80,6 +80,8 @@ def seems_to_describe(path: Path, found: Scan, images: int) -> bool:
         return path.suffix.lower() in (".parquet", ".xlsx") and name_key(path.stem) in _TELLING_NAMES
     text = re.sub(r"https?://[^\s,;\"]+", "", read_text(path))
     lines, mentions = sum(bool(line.strip()) for line in text.splitlines()), len(IMAGE_NAME.findall(text))
+    if not lines:  # as a failed export leaves it
+        return path.suffix.lower() in TABLE_SUFFIXES
     if mentions < 2:  # it may number the images in some way of its own
         is_table = path.suffix.lower() in TABLE_SUFFIXES
         return is_table and (

@@ -61,6 +61,12 @@ def test_names_are_escaped_for_latex_and_csv(tables):
     assert rows[4] == ["set", "famlp lre=false", "R&D_50%", "", "", "0", "1"]
 
 
+def test_the_order_of_the_rates_drops_no_run(tmp_path):
+    write_run(tmp_path / "a", "ffdi", 0, 0, 60, rates={"decoder": 0.1, "auxiliary": 0.2})
+    write_run(tmp_path / "b", "ffdi", 0, 1, 70, rates={"auxiliary": 0.2, "decoder": 0.1})
+    assert [cells[0].values for cells in build_tables([tmp_path])[0].rows.values()] == [(60, 70)]
+
+
 def test_two_results_for_one_run_are_not_averaged_as_seeds(tmp_path):
     write_run(tmp_path / "a", "erm", 0, 0, 60), write_run(tmp_path / "b", "erm", 0, 0, 61)
     with pytest.raises(UserError, match="same run with different results"):

@@ -86,6 +86,7 @@ def test_a_table_with_other_headers_is_refused_until_its_columns_are_named(tmp_p
     [
         ("metadata.csv", lambda rows: as_csv([{"x": i, "tumor": i % 2, "center": i % 3} for i in range(99)])),
         ("patches.csv", lambda rows: as_csv([{"x": i, "tumor": i % 2} for i in range(len(rows))])),
+        ("export.csv", lambda rows: ""),
         ("truth.csv", lambda rows: as_csv(rows).partition("\n")[2]),
         ("truth.txt", lambda rows: "".join(f"{row['path']} {row['label']}\n" for row in rows)),
         ("truth.json", lambda rows: json.dumps({row["path"]: row["label"] for row in rows})),
@@ -113,6 +114,7 @@ def test_tables_that_know_no_more_than_the_folders_are_listed_as_ignored(tmp_pat
         ("data.json", lambda rows: json.dumps(rows, indent=1)),
         ("data.json", lambda rows: json.dumps({"version": 1, "images": rows})),
         ("data.json", lambda rows: json.dumps({"train": rows[::2], "val": rows[1::2]})),
+        ("data.jsonl", lambda rows: "\r".join(map(json.dumps, rows)).replace('"dog"', '"\uff44og"', 2)),
         ("data.jsonl", lambda rows: "".join(f"{json.dumps(row | {'boxes': [1]})}\r\n\r\n" for row in rows)),
     ],
 )
