@@ -62,7 +62,9 @@ def test_every_launch_fits_its_chip_uses_tensor_cores_and_has_no_hazard(arch):
 
 @pytest.mark.parametrize("paths", ["oldest"], indirect=True)
 def test_so_does_every_launch_on_hopper_with_the_oldest_triton(paths):
-    assert_sound(compile_for(90, paths, "--dtypes", "bfloat16", "float32"), 90)
+    """The filter's tiles, and so its index arithmetic, depend on the dtype."""
+    filters = compile_for(90, paths, "--dtypes", "float32", "--only", "filter")
+    assert_sound(compile_for(90, paths, "--dtypes", "bfloat16") + filters, 90)
 
 
 def test_the_remainder_that_ptxas_miscompiles_is_seen_as_a_hazard(paths, tmp_path):
