@@ -17,10 +17,7 @@ from bench.compiled import OTHERS, SHARED_MEMORY, USUAL
 
 ROOT = Path(__file__).parents[2]
 OLDEST_TRITON = ROOT / "build" / "oldest-triton"
-# float16 has float32's launch configurations and fewer products, so one chip shows that it compiles. sm_89 has
-# sm_80's tensor-core instructions and less shared memory, so it stands for both in float32.
-DTYPES = {80: ["bfloat16"], 89: ["bfloat16", "float32"], 90: ["bfloat16", "float32", "float16"]}
-CALLS = {call.name for call in USUAL + OTHERS}
+EVERY_CALL, USUAL_CALLS = ({call.name for call in calls} for calls in (USUAL + OTHERS, USUAL))
 
 
 @pytest.fixture(params=["installed", "oldest"])
@@ -39,12 +36,12 @@ def compile_for(arch, paths, *flags, before=""):
 import triton, bench.compiled
 assert triton.__file__.startswith({paths[0] if paths else ""!r})
 bench.compiled.main()"""
-    command = [sys.executable, "-P", "-c", code, "--all", "--arch", str(arch), *flags]
+    command = [sys.executable, "-P", "-c", code, "--arch", str(arch), *flags]
     return [json.loads(line) for line in subprocess.check_output(command, env=environment).splitlines()]
 
 
-def assert_sound(launches, arch):
-    assert {x["call"] for x in launches} == CALLS
+def assert_sound(launches, arch, calls):
+    assert {x["call"] for x in launches} >= calls
     assert [x for x in launches if x["shared_bytes"] > SHARED_MEMORY[arch]] == []
     assert [x for x in launches if x["registers"] * x["warps"] * 32 > 65536] == []
     assert [x for x in launches if x["hazards"]] == []
@@ -52,19 +49,32 @@ def assert_sound(launches, arch):
     assert without - {"_gram"} == {"pack", "_normalise", "_height_tables", "_fold_mask_grad", "_solve"}
 
 
-@pytest.mark.parametrize("arch", SHARED_MEMORY)
-def test_every_launch_fits_its_chip_uses_tensor_cores_and_has_no_hazard(arch):
-    launches = compile_for(arch, [], "--dtypes", *DTYPES[arch])
-    assert_sound(launches, arch)
-    if arch == 90:
-        assert [x for x in launches if x["call"] in {call.name for call in USUAL} and x["spill_bytes"]] == []
+@pytest.mark.parametrize(
+    ("arch", "dtype", "fits"),
+    # sm_80 and sm_89 get the same code, so each stands for both, within the smaller shared memory.
+    [(90, "float32", 90), (90, "bfloat16", 90), (89, "float32", 89), (80, "bfloat16", 89)],
+)
+def test_every_launch_fits_its_chip_uses_tensor_cores_and_has_no_hazard(arch, dtype, fits):
+    launches = compile_for(arch, [], "--all", "--dtypes", dtype)
+    assert_sound(launches, fits, EVERY_CALL)
+    assert [x for x in launches if arch == 90 and x["call"] in USUAL_CALLS and x["spill_bytes"]] == []
+
+
+def test_so_do_the_usual_ones_in_float16():
+    """It has float32's launch configurations and fewer products, so one call of each kind shows that it compiles."""
+    launches = compile_for(90, [], "--dtypes", "float16")
+    launches += compile_for(90, [], "--all", "--dtypes", "float16", "--only", "real [16, 196, 16]")
+    assert_sound(launches, 90, USUAL_CALLS)
+    assert [x for x in launches if x["call"] in USUAL_CALLS and x["spill_bytes"]] == []
 
 
 @pytest.mark.parametrize("paths", ["oldest"], indirect=True)
-def test_so_does_every_launch_on_hopper_with_the_oldest_triton(paths):
-    """The filter's tiles, and so its index arithmetic, depend on the dtype."""
-    filters = compile_for(90, paths, "--dtypes", "float32", "--only", "filter")
-    assert_sound(compile_for(90, paths, "--dtypes", "bfloat16") + filters, 90)
+def test_so_does_each_kernel_on_hopper_with_the_oldest_triton(paths):
+    """The filter and the noise have the index arithmetic that depends on the shape, so they come in all of theirs."""
+    launches = compile_for(90, paths, "--dtypes", "bfloat16")
+    for kind in ("filter", "noise"):
+        launches += compile_for(90, paths, "--all", "--only", kind)
+    assert_sound(launches, 90, USUAL_CALLS)
 
 
 def test_the_remainder_that_ptxas_miscompiles_is_seen_as_a_hazard(paths, tmp_path):
@@ -79,5 +89,5 @@ def test_the_remainder_that_ptxas_miscompiles_is_seen_as_a_hazard(paths, tmp_pat
         source = source.replace(safe, unsafe)
     (copy / "dft.py").write_text(source)
     before = f"import freqdg.kernels; freqdg.kernels.__path__ = [{str(copy)!r}]"
-    launches = compile_for(90, paths, "--only", "noise [3, 3, 6, 40]", before=before)
+    launches = compile_for(90, paths, "--all", "--only", "noise [3, 3, 6, 40]", before=before)
     assert {"remsi", "add.s16x2"} <= {hazard for x in launches for hazard in x["hazards"]}
