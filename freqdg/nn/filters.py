@@ -89,10 +89,11 @@ class LowRankEnhancement(nn.Module):
     def _folded(self) -> Tensor:
         """[2, channels, 2 * width]: `down`, and `up` transposed, with real and imaginary columns interleaved."""
         frequency = torch.arange(len(self.down), device=self.down.device)
-        twice = (2 * frequency % self.channels != 0)[:, None]  # these stand for their mirror images too
-        weights = torch.stack([self.down, torch.where(twice, 2 * self.up.T, self.up.T)])
-        spectra = torch.fft.fft(weights.to(working_dtype(weights.dtype)), n=self.channels, dim=1, norm="ortho")
-        return torch.view_as_real(spectra).flatten(2).to(weights.dtype)
+        twice = 2 * frequency % self.channels != 0  # these stand for their mirror images too
+        weights = torch.stack([self.down.T, torch.where(twice, 2 * self.up, self.up)])
+        # Along the last axis: for any other, torch 2.11's compiler expects the wrong strides on a CPU.
+        spectra = torch.fft.fft(weights.to(working_dtype(weights.dtype)), n=self.channels, norm="ortho")
+        return torch.view_as_real(spectra).transpose(1, 2).flatten(2).to(weights.dtype)
 
     def forward(self, x: Tensor) -> Tensor:
         if not self.spectral:
