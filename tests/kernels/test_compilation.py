@@ -51,7 +51,8 @@ def assert_sound(launches, arch, calls):
 
 @pytest.mark.parametrize(
     ("arch", "dtype", "fits"),
-    # sm_80 and sm_89 get the same code, so each stands for both, within the smaller shared memory.
+    # In bfloat16, sm_80 stands for sm_89 too, within the smaller shared memory: they use the same instructions and as
+    # much of it. Only `_gram` differs, which takes float32 whatever the dtype, and so is compiled for both.
     [(90, "float32", 90), (90, "bfloat16", 90), (89, "float32", 89), (80, "bfloat16", 89)],
 )
 def test_every_launch_fits_its_chip_uses_tensor_cores_and_has_no_hazard(arch, dtype, fits):
