@@ -12,7 +12,8 @@ set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(pybind11 CONFIG REQUIRED)
 
-pybind11_add_module(_cpu NO_EXTRAS csrc/cpu/bindings.cpp csrc/cpu/fft_plan.cpp csrc/cpu/runtime.cpp)
+include_directories(csrc/cpu)
+pybind11_add_module(_cpu NO_EXTRAS csrc/cpu/bindings.cpp csrc/cpu/fft/plan.cpp csrc/cpu/support/runtime.cpp)
 if(FREQDG_SANITIZE)
   set(sanitize -fsanitize=address,undefined -fno-sanitize-recover=all -g1 -O1)
   target_compile_options(_cpu PRIVATE ${sanitize})
@@ -20,11 +21,10 @@ if(FREQDG_SANITIZE)
 endif()
 
 # The kernels, once per instruction set, each in its own namespace. The bindings choose at run time.
+file(GLOB kernel_sources csrc/cpu/*/*.cpp)
+list(FILTER kernel_sources EXCLUDE REGEX "/(plan|runtime)\\.cpp$")
 function(add_kernels isa)
-  add_library(kernels_${isa} OBJECT
-    csrc/cpu/fft.cpp csrc/cpu/filter_layout.cpp csrc/cpu/spectral_filter.cpp csrc/cpu/augment.cpp
-    csrc/cpu/folded_layout.cpp csrc/cpu/folded_filter.cpp csrc/cpu/short_grid.cpp
-    csrc/cpu/eigh.cpp csrc/cpu/low_rank_project.cpp csrc/cpu/bilinear.cpp)
+  add_library(kernels_${isa} OBJECT ${kernel_sources})
   target_compile_definitions(kernels_${isa} PRIVATE FREQDG_ISA=${isa})
   target_compile_options(kernels_${isa} PRIVATE
     -Wall -Wextra -Wno-psabi -ffp-contract=fast -fno-math-errno ${ARGN} ${sanitize})

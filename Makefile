@@ -7,7 +7,7 @@ INSTALLED := $(VENV)/.freqdg-installed
 
 setup: $(INSTALLED)
 
-$(INSTALLED): pyproject.toml setup.py CMakeLists.txt $(wildcard csrc/*/*)
+$(INSTALLED): pyproject.toml setup.py CMakeLists.txt $(wildcard csrc/*/*.* csrc/*/*/*)
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install -e ".[dev,bench]"
 	touch $@

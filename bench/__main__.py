@@ -5,6 +5,7 @@ Every row is saved as soon as it is measured, and leaves the record's other rows
 
 import argparse
 import os
+import random
 import re
 import subprocess
 import sys
@@ -15,29 +16,26 @@ from functools import partial
 from importlib.metadata import version
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
 
 import torch
 
 from bench import RESULTS, ROOT, records
-from bench.cases import headline_cases, op_cases, scaling_cases
+from bench.cases import op_cases
+from bench.fresh import fresh_jobs
 from bench.measure import machine_limits
-from bench.ops import measure_case
+from bench.ops import Row, measure_case
 from bench.transforms import TRANSFORMS, measure_transform
 from freqdg.ops.native import engine
+from freqdg.training.hardware import device_name
 
-STAGES = ("ops", "transforms", "scaling", "steps", "docs")
+STAGES = ("ops", "transforms", "fresh", "steps", "docs")
 # Every contender keeps its pages. Page faults would make the ones that allocate most look several times slower.
 # One arena, because only the first can give its pages back before memory is gauged.
 _ALLOCATOR = {"MALLOC_ARENA_MAX": "1", "MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 40)}
 
 
 def _hardware(device: torch.device) -> str:
-    if device.type == "cuda":
-        return torch.cuda.get_device_name(device)
-    info = dict(re.findall(r"^(model name|cpu family)\s*: (.*)", Path("/proc/cpuinfo").read_text(), re.MULTILINE))
-    name = f"{info.get('model name', os.uname().machine)} (family {info.get('cpu family', 'unknown')})"
-    return f"{name}, {engine.current().isa}, {torch.get_num_threads()} threads"
+    return device_name(device) + f", {engine.current().isa}, {torch.get_num_threads()} threads" * (device.type == "cpu")
 
 
 def _commit() -> str:
@@ -45,18 +43,16 @@ def _commit() -> str:
     return result.stdout.strip() or os.environ.get("FREQDG_COMMIT", "unknown")
 
 
-def _jobs(stage: str, device: torch.device, rows: str) -> Iterator[tuple[str, Callable[[], dict[str, Any]]]]:
+def _jobs(stage: str, device: torch.device, args: argparse.Namespace) -> Iterator[tuple[str, Callable[[], Row]]]:
     if stage == "ops":
-        for case in op_cases(device):
-            if rows in ("all", "headline" if case in headline_cases(device) else "others"):
-                yield f"{case.label} {case.dtype}", partial(measure_case, case, device, True)
+        for case in (case for rows, cases in op_cases(device).items() if args.rows in ("all", rows) for case in cases):
+            yield f"{case.label} {case.dtype}", partial(measure_case, case, device, True)
     elif stage == "transforms":
         for name in TRANSFORMS:
             yield name, partial(measure_transform, name, device)
-    elif stage == "scaling":
-        for series, cases in scaling_cases().items():
-            for case in cases:
-                yield f"{series} / {case.label}", partial(measure_case, case, device, False)
+    elif stage == "fresh":
+        for name, job in fresh_jobs(args.seed, args.each):
+            yield name, partial(job, device)
     elif stage == "steps":
         from bench.steps import measure_step, step_cases  # the only stage that needs timm
 
@@ -67,21 +63,21 @@ def _jobs(stage: str, device: torch.device, rows: str) -> Iterator[tuple[str, Ca
 def _measure(args: argparse.Namespace) -> None:
     device, started = torch.device(args.device), datetime.now(UTC).isoformat(timespec="seconds")
     versions = {name: version(name) for name in ("torch", "triton", "ducc0") if find_spec(name)}
-    run = {"commit": _commit(), "versions": versions, "limits": machine_limits(device)}
+    run = {"commit": _commit(), "versions": versions, "limits": machine_limits(device), "seed": args.seed}
     about = {"hardware": _hardware(device), "runs": {started: run}}
-    jobs = [(stage, *job) for stage in args.stages for job in _jobs(stage, device, args.rows)]
+    jobs = [(stage, *job) for stage in args.stages for job in _jobs(stage, device, args)]
     for number, (stage, name, job) in enumerate(jobs):
         if number <= args.failed or not re.search(args.only, name):
             continue
         try:
-            row: dict[str, Any] = job() | {"run": started}
+            row = job() | {"run": started}
         except (Exception, SystemExit):
             # The other rows are still worth having. A fault can leave CUDA unusable, so they get a new process.
             print(f"{name} failed:", traceback.format_exc(), sep="\n", flush=True)
-            os.execv(sys.executable, [*sys.orig_argv, "--failed", str(number)])
+            os.execv(sys.executable, [*sys.orig_argv, "--seed", str(args.seed), "--failed", str(number)])
         records.merge(args.results, about | {stage: {name: row}})
-        times = ", ".join(f"{who} {ms[1]:.3g}" for who, ms in row.get("both", row)["ms"].items())
-        print(f"{name}: {times} ms", *row.get("excluded", {}).items(), flush=True)
+        times = ", ".join(f"{who} {ms[1]:.3g}" for who, ms in row["both"]["ms"].items())
+        print(f"{row['case']}: {times} ms", *row.get("excluded", {}).items(), flush=True)
     if args.failed >= 0:
         sys.exit("Some rows failed; their errors are above")
 
@@ -91,6 +87,8 @@ def main() -> None:
     parser.add_argument("--stages", nargs="+", choices=STAGES, default=STAGES)
     parser.add_argument("--only", default="", metavar="REGEX", help="only the rows whose name matches")
     parser.add_argument("--rows", choices=["all", "headline", "others"], default="all", help="of the ops stage")
+    parser.add_argument("--seed", type=int, default=random.randrange(10_000), help="of the fresh shapes (default: new)")
+    parser.add_argument("--each", type=int, default=8, metavar="N", help="fresh shapes of each kind")
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu", choices=["cpu", "cuda"])
     parser.add_argument("--results", type=Path, default=RESULTS, metavar="DIR", help="where the record goes")
     parser.add_argument("--merge", type=Path, nargs="+", metavar="FILE", help="measure nothing; add these records")

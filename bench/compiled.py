@@ -11,94 +11,59 @@ import subprocess
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 from unittest import mock
 
 import torch
 import triton
+from torch.utils._python_dispatch import TorchDispatchMode
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
-from freqdg.ops import dispatch
+from bench import cases
+from freqdg.ops import registration
+from freqdg.ops.record import Case, Op
+from freqdg.ops.verify import results
 
 SHARED_MEMORY = {80: 163 * 1024, 89: 99 * 1024, 90: 227 * 1024}  # bytes that one block may ask for
 
 
-@dataclass(frozen=True)
-class Call:
-    """An op at the shapes that its back ends see."""
-
-    name: str
-    module: str
-    shapes: tuple[tuple[int, ...], ...]
-    option: tuple[Any, ...] = ()
-    complex: bool = False
-    function: str = "forward"  # any other has no backward
+def _planes(batch: int, height: int, width: int) -> Case:
+    return cases.tokens(batch, width, height)
 
 
-def _filter(name: str, batch: int, height: int, width: int, channels: int = 1) -> Call:
-    shapes = (batch, 1, height, width, channels), (1, height, width // 2 + 1, channels, 2)
-    return Call(f"filter {name}", "spectral_filter", shapes)
-
-
-def _projection(batch: int, n: int, rank: int, complex: bool = True) -> Call:
-    name = f"projection {'complex' if complex else 'real'} [{batch}, 196, {n}]"
-    return Call(name, "low_rank_project", ((batch, 196, n),), (rank,), complex)
-
-
-def _bilinear(batch: int, channels: int, positions: int, classes: int = 0) -> Call:
-    name = (
-        f"classify [{batch}, {channels}, {positions}], {classes}"
-        if classes
-        else f"pool [{batch}, {channels}, {positions}]"
-    )
-    weight = [(classes, channels * channels)] if classes else []
-    return Call(name, "bilinear", (*[(batch, channels, positions)] * 2, *weight), (1e-6,))
-
-
-def _augmentations(batch: int, height: int, width: int) -> tuple[Call, Call]:
+def _augmentations(batch: int, height: int, width: int) -> tuple[Case, Case]:
     images, field = (batch, 3, height, width), (batch, height, width // 2 + 1)
-    return (
-        Call(
-            f"amplitude mix {list(images)}", "augment", (images, images, (batch,), (batch,)), function="amplitude_mix"
-        ),
-        Call(f"frequency noise {list(images)}", "augment", (images, field, field), (3,), function="frequency_noise"),
-    )
+    mix = Case("amplitude_mix", (images, images, (batch,), (batch,)))
+    return mix, Case("frequency_noise", (images, field, field), {"radius": 3})
 
 
 USUAL = (
-    _filter("[64, 196, 768]", 64, 196, 768),
-    _filter("[256, 14, 14, 384]", 256, 14, 14, 384),
-    _filter("[48, 3, 224, 224]", 144, 224, 224),
+    cases.tokens(64, 768),
+    cases.grid(256, 384),
+    cases.images(48),
     *_augmentations(48, 224, 224),
-    _projection(16, 32, 8),
-    _projection(64, 64, 16),
-    _bilinear(48, 512, 49),
-    _bilinear(48, 512, 49, 7),
-    _bilinear(48, 512, 49, 65),
-    _bilinear(96, 2048, 49, 7),
+    cases.layer(16, 768),
+    cases.projection(64, 64),
+    cases.pool(48, 512),
+    cases.classify(48, 512),
+    cases.classify(48, 512, 65),
+    cases.classify(96, 2048),
 )
 # With USUAL, these reach every tile shape and warp count that the launchers choose from.
 OTHERS = (
-    _filter("[64, 196, 512]", 64, 196, 512),
-    _filter("[64, 64, 128]", 64, 64, 128),
-    _filter("[64, 7, 7, 512]", 64, 7, 7, 512),
-    _filter("[64, 28, 28, 128]", 64, 28, 28, 128),
-    _filter("[64, 56, 56, 64]", 64, 56, 56, 64),
-    _filter("[8, 7, 7]", 8, 7, 7),
-    _filter("[8, 16, 16]", 8, 16, 16),
-    _filter("[8, 20, 62]", 8, 20, 62),
+    *(_planes(64, *plane) for plane in ((196, 512), (64, 128), (7, 7), (16, 16), (20, 62))),
+    *(cases.grid(64, channels, side) for channels, side in ((512, 7), (128, 28), (64, 56))),
     *_augmentations(128, 32, 32),
     *_augmentations(3, 6, 40),
-    _projection(16, 16, 4, complex=False),
-    _projection(16, 32, 8, complex=False),
-    _projection(16, 128, 32, complex=False),
-    _projection(16, 128, 32),
-    _bilinear(48, 64, 4, 10),
-    _bilinear(48, 64, 4, 65),
-    _bilinear(48, 64, 25, 10),
-    _bilinear(8, 512, 196, 200),
+    *(cases.projection(16, width, torch.float32) for width in (16, 128)),
+    cases.projection(16, 128),
+    Case("low_rank_enhance", ((16, 197, 384), (384, 32), (32, 384)), {"rank": 8, "spectral": False, "prefix": 1}),
+    cases.classify(48, 64, 10, side=2),
+    cases.classify(48, 64, 65, side=2),
+    cases.classify(48, 64, 10, side=5),
+    cases.classify(8, 512, 200, side=14),
 )
 
 
@@ -169,32 +134,41 @@ def _hazards(kernel: Any) -> list[str]:
     return sorted(found | set(re.findall(r"\b[\w.]+\.[su]16x2", kernel.asm["ptx"])))
 
 
-def compile_call(call: Call, dtype: torch.dtype, arch: int) -> Iterator[Launch]:
-    module, count = dispatch.implementation("triton", call.module), len(call.shapes)
-    dtypes = [torch.complex64 if call.complex else dtype, dtype if call.shapes[:1] == call.shapes[1:2] else None]
-    dtypes += [torch.int64 if call.function == "amplitude_mix" else None, None]
-    inputs = [torch.empty(shape, dtype=kind, device="meta") for shape, kind in zip(call.shapes, dtypes, strict=False)]
-    with _compiling(arch) as forward:
-        result = getattr(module, call.function)(*inputs, *call.option)
-    outputs = result if isinstance(result, tuple) else (result,)
-    kept = outputs if call.module == "bilinear" else outputs[1:]
-    with _compiling(arch) as backward:
-        if call.function == "forward":
-            module.backward(outputs[0], *inputs, *kept, *call.option, [True] * count)
-    for direction, launches in (("forward", forward), ("backward", backward)):
-        for kernel, programs, size in launches:
-            registers, spills, tensor_core = _inspect(kernel)
-            yield Launch(
-                call.name, str(dtype).removeprefix("torch."), direction, kernel.name, programs,
-                kernel.metadata.num_warps, registers, spills, kernel.metadata.shared, tensor_core, size,
-                _hazards(kernel),
-            )  # fmt: skip
+class _OnTriton(TorchDispatchMode):
+    """Gives the ops' meta tensors to the Triton launchers, and notes which direction each launch belongs to."""
+
+    def __init__(self, op: Op, launches: list[Any]) -> None:
+        super().__init__()
+        self.op, self.launches, self.forward_launches = op, launches, 0
+
+    def __torch_dispatch__(self, function: Any, types: Any, arguments: Any = (), options: Any = None) -> Any:
+        if function.namespace == "freqdg" and function.name().endswith("_backward"):
+            registration.run_backward(self.op, "triton", arguments[:-2], [True] * len(self.op.inputs))
+        elif function.namespace == "freqdg":
+            registration.run_forward(self.op, "triton", arguments[:-1])
+            self.forward_launches = len(self.launches)
+        return function(*arguments, **options or {})
 
 
-def compile_calls(calls: tuple[Call, ...], dtypes: list[torch.dtype], arch: int) -> Iterator[Launch]:
-    for call in calls:
-        for dtype in [torch.float32] if call.complex or call.module == "augment" else dtypes:
-            yield from compile_call(call, dtype, arch)
+def compile_case(case: Case, arch: int) -> Iterator[Launch]:
+    grad = torch.empty_like(case(*case.ghosts()))
+    with _compiling(arch) as launches, _OnTriton(case.record, launches) as mode:
+        results(case, case.ghosts(), grad)
+    for index, (kernel, programs, size) in enumerate(launches):
+        registers, spills, tensor_core = _inspect(kernel)
+        direction = "forward" if index < mode.forward_launches else "backward"
+        yield Launch(
+            case.label, str(case.dtype).removeprefix("torch."), direction,
+            kernel.name, programs, kernel.metadata.num_warps, registers, spills, kernel.metadata.shared, tensor_core,
+            size, _hazards(kernel),
+        )  # fmt: skip
+
+
+def compile_cases(chosen: list[Case], dtypes: list[torch.dtype], arch: int) -> Iterator[Launch]:
+    for case in chosen:
+        # The augmentations' products are float32 whatever the images are.
+        for dtype in [case.dtype] if case.dtype.is_complex or not case.record.has_backward else dtypes:
+            yield from compile_case(replace(case, dtype=dtype), arch)
 
 
 def main() -> None:
@@ -206,8 +180,8 @@ def main() -> None:
     parser.add_argument("--all", action="store_true", help="every launch configuration, not only the usual shapes")
     parser.add_argument("--only", default="", help="only calls whose name contains this")
     args = parser.parse_args()
-    calls = tuple(call for call in (USUAL + OTHERS if args.all else USUAL) if args.only in call.name)
-    for launch in compile_calls(calls, [getattr(torch, name) for name in args.dtypes], args.arch):
+    chosen = [case for case in (USUAL + OTHERS if args.all else USUAL) if args.only in case.label]
+    for launch in compile_cases(chosen, [getattr(torch, name) for name in args.dtypes], args.arch):
         print(json.dumps(asdict(launch)), flush=True)
 
 

@@ -74,7 +74,7 @@ def stages(out: Path, scratch: Path, rehearse: bool) -> list[Stage]:
         Stage("bench-float32", 55, [bench("ops", "224.*float32", "others", "float32|complex64")], optional=True),
         Stage("bench-bfloat16", 55, [bench("ops", "224.*bfloat16", "others", "bfloat16")], optional=True),
         Stage("bench-transforms", 45, [bench("transforms", "split")], optional=True),
-        Stage("bench-scaling", 45, [bench("scaling", r"\[1, 196, 64\]")], optional=True),
+        Stage("bench-fresh", 45, [bench("fresh", "matrices 0")], optional=True),
     ]
 
 

@@ -10,25 +10,14 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from freqdg.ops.clock import Call, seconds
+from freqdg.ops.clock import Call, in_turn, seconds
+from freqdg.ops.record import multiplies
 
 
-def in_turn(calls: Mapping[str, Call], device: torch.device, budget: float = 2.0) -> dict[str, list[float]]:
-    """The 10th, 50th and 90th percentiles in milliseconds. Contenders alternate, so that they share any drift."""
-    for call in calls.values():
-        call()
-    rough = {name: seconds(call, device) for name, call in calls.items()}
-    repeats = {name: int(np.clip(0.01 / t, 1, 50)) for name, t in rough.items()}
-    rounds = int(np.clip(budget / sum(rough[name] * repeats[name] for name in calls), 5, 40))
-
-    def sample(name: str) -> float:
-        if rough[name] < 0.2:  # let the last contender's threads stop spinning, and its data leave the cache
-            seconds(calls[name], device, repeats[name])
-        return 1e3 * seconds(calls[name], device, repeats[name])
-
-    samples = [[sample(name) for name in calls] for _ in range(rounds)]
-    quantiles = np.quantile(samples, [0.1, 0.5, 0.9], axis=0).T
-    return {name: [float(f"{q:.4g}") for q in row] for name, row in zip(calls, quantiles, strict=True)}
+def percentiles(calls: Mapping[str, Call], device: torch.device, budget: float) -> dict[str, list[float]]:
+    """The 10th, 50th and 90th, in milliseconds."""
+    samples = in_turn(calls, device, budget)
+    return {name: [float(f"{1e3 * q:.4g}") for q in np.quantile(x, [0.1, 0.5, 0.9])] for name, x in samples.items()}
 
 
 def captured(call: Call) -> Call:
@@ -71,11 +60,6 @@ def tensor_peak_mib(call: Call, device: torch.device) -> float:
     return round(float(np.cumsum([0, *(size for _, size in events)]).max()) / 2**20, 1)
 
 
-def multiplies_bfloat16(device: torch.device) -> bool:
-    """Elsewhere torch falls back on a scalar loop, which is no fair peer and takes minutes for one large product."""
-    return device.type == "cuda" or bool(torch.ops.mkldnn._is_mkldnn_bf16_supported())
-
-
 def machine_limits(device: torch.device) -> dict[str, float]:
     """Copy bandwidth in GB/s, and the best matrix product in GFLOP/s for each dtype."""
 
@@ -86,7 +70,7 @@ def machine_limits(device: torch.device) -> dict[str, float]:
     target = source.clone()
     limits = {"bandwidth": 2 * source.nbytes / best(lambda: target.copy_(source)) / 1e9}
     side = 8192 if device.type == "cuda" else 2048
-    for name in ("float32", "bfloat16") if multiplies_bfloat16(device) else ("float32",):
+    for name in ("float32", "bfloat16") if multiplies(torch.bfloat16, device) else ("float32",):
         x = torch.randn(side, side, device=device).to(getattr(torch, name))
         products: list[Call] = [partial(torch.mm, x, x)]
         if device.type == "cpu" and name == "float32":  # MKL leaves AVX-512 unused on AMD; oneDNN does not

@@ -1,105 +1,121 @@
-"""One row of the op tables: every contender checked, then timed in turn."""
+"""One row of a table: every contender checked, then timed in turn."""
 
-from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.flop_counter import FlopCounterMode
 
-from bench.cases import least_work, make_inputs
-from bench.measure import captured, in_turn, peak_mib, tensor_peak_mib
+from bench.measure import captured, peak_mib, percentiles, tensor_peak_mib
 from bench.peers import KERNELS, OURS, Contender, contenders
 from freqdg.ops import dispatch
 from freqdg.ops.clock import Call
-from freqdg.ops.verify import Case, expected_results, relative_error
+from freqdg.ops.record import Case
+from freqdg.ops.verify import Comparer, Route, results
 
 # A peer may be far less accurate than freqdg promises and still be timed, but it must compute the same thing.
-PEER_TOLERANCE = 0.1
+_PEER_TOLERANCES = 0.1, 0.1
+
+Row = dict[str, Any]
+Inputs = tuple[list[Tensor], Tensor | None]
 
 
-def _forward(function: Callable[..., Tensor], sets: list[list[Tensor]]) -> None:
+def _forward(route: Route, sets: list[Inputs]) -> None:
     with torch.no_grad():
-        for *inputs, _ in sets:
-            function(*inputs)
+        for inputs, _ in sets:
+            route(*inputs)
 
 
-def _both(function: Callable[..., Tensor], sets: list[list[Tensor]]) -> None:
-    for *inputs, grad in sets:
-        torch.autograd.grad(function(*inputs), inputs, grad)
+def _both(route: Route, sets: list[Inputs]) -> None:
+    for inputs, grad in sets:
+        results(route, inputs, grad)
 
 
-def _rotation(tensors: list[Tensor], device: torch.device) -> list[list[Tensor]]:
+def _rotation(inputs: list[Tensor], grad: Tensor | None) -> list[Inputs]:
     """On a GPU, enough copies that none is still in L2 when its turn comes again."""
-    if device.type != "cuda":
-        return [tensors]
-    count = 2 * torch.cuda.get_device_properties(device).L2_cache_size // sum(x.nbytes for x in tensors) + 1
+    if not inputs[0].is_cuda:
+        return [(inputs, grad)]
+    count = 2 * torch.cuda.get_device_properties(inputs[0].device).L2_cache_size // sum(x.nbytes for x in inputs) + 1
     return [
-        [x.detach().clone().requires_grad_(x.requires_grad) for x in tensors] for _ in range(min(max(count, 2), 64))
+        ([x.detach().clone().requires_grad_(x.requires_grad) for x in inputs], None if grad is None else grad.clone())
+        for _ in range(min(max(count, 2), 64))
     ]
 
 
-def _checked(
-    case: Case, entrants: list[Contender], inputs: list[Tensor], grad: Tensor
-) -> tuple[dict[str, Any], dict[str, str]]:
-    """Each contender's (output, gradient) errors, and why any is left out."""
-    expected, errors, excluded = expected_results(case, inputs, grad), {}, {}
+def _checked(label: str, entrants: list[Contender], comparer: Comparer) -> Row:
+    """Each contender's (output, gradient) errors, why any is left out, and the back ends that freqdg took."""
+    errors, excluded, backends = {}, {}, set()
     for entrant in entrants:
         try:
-            out = entrant.function(*inputs)
-            results = [out, *torch.autograd.grad(out, inputs, grad)]
+            with dispatch.observe(lambda _, name, __, ours=entrant.name == OURS: backends.update([name] * ours)):  # type: ignore[misc]
+                found = comparer.compare(entrant.function, each_alone=False)
         except Exception as error:  # Triton's compiler has kinds of its own
             if entrant.name == OURS:
                 raise
             excluded[entrant.name] = f"{type(error).__name__}: {error}".splitlines()[0]
             continue
-        first, *rest = (relative_error(*pair) for pair in zip(results, expected, strict=True))
-        limits = case.tolerances(grad.device) if entrant.name in (OURS, *KERNELS) else (PEER_TOLERANCE,) * 2
-        if first <= limits[0] and max(rest) <= limits[1]:
-            errors[entrant.name] = [float(f"{e:.2g}") for e in (first, max(rest))]
+        if entrant.name not in (OURS, *KERNELS):
+            found = replace(found, tolerances=_PEER_TOLERANCES)
+        if found.passed:
+            errors[entrant.name] = [float(f"{e:.2g}") for e in (found.output_error, found.gradient_error)]
         elif entrant.name == OURS:
-            raise SystemExit(f"{case.label}: freqdg is wrong, with errors of {first:.1e} and {max(rest):.1e}")
+            raise SystemExit(f"{label}: freqdg is wrong, with {found}")
         else:
-            excluded[entrant.name] = f"errors of {first:.1e} and {max(rest):.1e}"
-    return errors, excluded
+            excluded[entrant.name] = str(found)
+    return {"backend": "+".join(sorted(backends)), "errors": errors, "excluded": excluded}
 
 
-def gauge_memory(entrants: list[Contender], sets: list[list[Tensor]], device: torch.device) -> dict[str, float]:
-    """freqdg and ducc0 allocate outside torch, so they are charged for every page that they touch."""
-    gauges = {OURS: peak_mib, "ducc0": peak_mib}
-    return {e.name: gauges.get(e.name, tensor_peak_mib)(partial(_both, e.function, sets), device) for e in entrants}
-
-
-def measure_case(case: Case, device: torch.device, thorough: bool) -> dict[str, Any]:
-    """Without `thorough`: forward + backward only, no torch.compile and no graphs."""
-    inputs, backends = make_inputs(case, device), set()
-    with dispatch.observe(lambda _, name, __: backends.add(name)):
-        grad = torch.randn_like(case(*inputs))
-    entrants = contenders(case, device, compiled=thorough)
-    errors, excluded = _checked(case, entrants, inputs, grad)
-    entrants, sets = [e for e in entrants if e.name in errors], _rotation([*inputs, grad], device)
-    row: dict[str, Any] = {
-        "case": case.label,
-        "dtype": str(case.dtype).removeprefix("torch."),
-        "backend": "+".join(sorted(backends)),
-        "errors": errors,
-        "excluded": excluded,
-        "gradient_mib": round(sum(x.nbytes for x in inputs) / 2**20, 1),
-    }
+def measure(label: str, entrants: list[Contender], comparer: Comparer, thorough: bool) -> Row:
+    """Without `thorough`: any backward is included, and there are no graphs and no figures for memory."""
+    device, dtype = comparer.inputs[0].device, str(comparer.inputs[0].dtype).removeprefix("torch.")
+    row: Row = {"case": label, "dtype": dtype, **_checked(label, entrants, comparer)}
+    entrants, sets = [e for e in entrants if e.name in row["errors"]], _rotation(comparer.inputs, comparer.grad)
 
     def per_call(calls: dict[str, Call]) -> dict[str, list[float]]:
-        return {
-            name: [t / len(sets) for t in times]
-            for name, times in in_turn(calls, device, 4 if thorough else 0.5).items()
-        }
+        found = percentiles(calls, device, 3 if thorough else 0.3)
+        return {name: [t / len(sets) for t in times] for name, times in found.items()}
 
-    for direction, run in {"forward": _forward, "both": _both}.items() if thorough else {"both": _both}.items():
+    directions = {"forward": _forward, "both": _both} if thorough and comparer.grad is not None else {"both": _both}
+    for direction, run in directions.items():
         calls: dict[str, Call] = {e.name: partial(run, e.function, sets) for e in entrants}
-        row[direction] = dict(zip(("bytes", "operations"), least_work(case, direction == "both"), strict=True))
-        row[direction]["ms"] = per_call(calls)
+        row[direction] = {"ms": per_call(calls)}
         if thorough and device.type == "cuda":  # a peer that cannot be captured competes as it is
-            row[direction]["graph_ms"] = per_call(
-                calls | {e.name: captured(calls[e.name]) for e in entrants if e.capturable}
-            )
-    row["peak_mib"] = gauge_memory(entrants if thorough else entrants[:1], sets[:1], device)
+            graphs = {e.name: captured(calls[e.name]) for e in entrants if e.capturable}
+            row[direction]["graph_ms"] = per_call(calls | graphs)
+    if thorough:  # freqdg and ducc0 allocate outside torch, so they are charged for every page that they touch
+        gauges = {e.name: peak_mib if e.name in (OURS, "ducc0") else tensor_peak_mib for e in entrants}
+        row["peak_mib"] = {e.name: gauges[e.name](partial(_both, e.function, sets[:1]), device) for e in entrants}
     return row
+
+
+def least_work(case: Case) -> dict[str, dict[str, float]]:
+    """Each array moves once in each pass that needs it, and nothing is recomputed."""
+    ghosts = case.ghosts()
+    with FlopCounterMode(display=False) as counter:
+        out = case(*ghosts)
+        forward = counter.get_total_flops()
+        torch.autograd.grad(out, ghosts, out)
+    moved = sum(x.nbytes for x in ghosts)
+    return {
+        "forward": {"bytes": moved + out.nbytes, "operations": forward},
+        "both": {"bytes": 3 * moved + 2 * out.nbytes, "operations": counter.get_total_flops()},
+    }
+
+
+def _with_hermitian_mask(case: Case, inputs: list[Tensor]) -> list[Tensor]:
+    """On which every FFT library agrees."""
+    (x, mask), dim = inputs, case.options["dim"]
+    axes = [axis % x.ndim - (x.ndim - mask.ndim + 1) for axis in dim]
+    kernel = torch.fft.irfft2(torch.view_as_complex(mask.detach().cpu()), [x.shape[axis] for axis in dim], axes)
+    return [x, torch.view_as_real(torch.fft.rfft2(kernel, dim=axes)).contiguous().to(x.device).requires_grad_()]
+
+
+def measure_case(case: Case, device: torch.device, thorough: bool) -> Row:
+    """Without `thorough`, eager PyTorch is the only peer."""
+    inputs = case.inputs(device)
+    inputs = _with_hermitian_mask(case, inputs) if case.op == "spectral_filter" else inputs
+    comparer = Comparer.of(case, device, in_float64=True, inputs=inputs)
+    row = measure(case.label, contenders(case, device, thorough), comparer, thorough)
+    return row | {name: row[name] | work for name, work in least_work(case).items() if name in row}

@@ -8,13 +8,13 @@ from importlib.util import find_spec
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-import freqdg
-from freqdg.ops.verify import Case
+from freqdg.ops.dispatch import kernels_for
+from freqdg.ops.record import Case
+from freqdg.ops.verify import Through
 
-OURS = "freqdg"
+OURS, EAGER = "freqdg", "eager"
 KERNELS = ("triton", "native")  # ours too, by name: on a GPU they are timed whether or not `auto` takes them
 
 
@@ -23,16 +23,6 @@ class Contender:
     name: str
     function: Callable[..., Tensor]
     capturable: bool = True  # in a CUDA graph: it never waits for the GPU
-
-
-def _widened(x: Tensor) -> Tensor:
-    """torch.fft and torch.linalg take no bfloat16."""
-    return x if x.is_complex() else x.float()
-
-
-def eager_filter(x: Tensor, mask: Tensor, dim: tuple[int, int]) -> Tensor:
-    spectrum = torch.fft.rfft2(x.float(), dim=dim) * torch.view_as_complex(mask)
-    return torch.fft.irfft2(spectrum, s=[x.shape[d] for d in dim], dim=dim).to(x.dtype)
 
 
 class _DuccFilter(torch.autograd.Function):
@@ -71,19 +61,8 @@ class _DuccFilter(torch.autograd.Function):
 
 
 def svd_projection(x: Tensor, rank: int, driver: str | None = None) -> Tensor:
-    u, s, vh = torch.linalg.svd(_widened(x), full_matrices=False, driver=driver)
+    u, s, vh = torch.linalg.svd(x.to(torch.promote_types(x.dtype, torch.float32)), full_matrices=False, driver=driver)
     return ((u[..., :rank] * s[..., None, :rank]) @ vh[..., :rank, :]).to(x.dtype)
-
-
-def gram_projection(
-    x: Tensor, rank: int, eigh: Callable[[Tensor], Tensor] = lambda a: torch.linalg.eigh(a)[1]
-) -> Tensor:
-    wide = _widened(x)
-    if x.shape[-2] < x.shape[-1]:
-        kept = eigh(wide @ wide.mH)[..., -rank:]
-        return (kept @ (kept.mH @ wide)).to(x.dtype)
-    kept = eigh(wide.mH @ wide)[..., -rank:]
-    return ((wide @ kept) @ kept.mH).to(x.dtype)
 
 
 class ArrayEigh(torch.autograd.Function):
@@ -104,45 +83,26 @@ class ArrayEigh(torch.autograd.Function):
         return vectors @ ((inner - inner.mH) * torch.where(gaps == 0, 0, 0.5 / gaps)) @ vectors.mH
 
 
-def eager_pool(a: Tensor, b: Tensor) -> Tensor:
-    m = (a.flatten(2) / a[0, 0].numel() @ b.flatten(2).mT).flatten(1)
-    return F.normalize(m * (m.abs() + 1e-6).rsqrt())
-
-
-def eager_classify(a: Tensor, b: Tensor, weight: Tensor) -> Tensor:
-    return F.linear(eager_pool(a, b), weight.to(a.dtype))
-
-
-def _through(backend: str, case: Case, *inputs: Tensor) -> Tensor:
-    with freqdg.backend(backend):
-        return case(*inputs)
-
-
-def contenders(case: Case, device: torch.device, compiled: bool = True) -> list[Contender]:
-    """freqdg under `auto` first, then its other back ends, then the peers."""
-    gpu, solves = device.type == "cuda", case.op == "low_rank_project"
-    found = [Contender(OURS, case), Contender("reference", partial(_through, "reference", case), not solves)]
-    if gpu:
-        found += [Contender(name, partial(_through, name, case)) for name in KERNELS[: 1 + solves]]
-    if solves:
-        eager: Callable[..., Tensor] = partial(gram_projection, rank=case.option)
-        found += [
-            Contender("Gram + eigh", eager, False),
-            Contender("svd", partial(svd_projection, rank=case.option), False),
-        ]
+def contenders(case: Case, device: torch.device, thorough: bool = True) -> list[Contender]:
+    """freqdg under `auto` first. Without `thorough`, eager PyTorch is the only other."""
+    gpu, capturable = device.type == "cuda", not case.record.waits
+    found = [Contender(OURS, case), Contender(EAGER, case.plain, capturable)]
+    if not thorough:
+        return found
+    found.append(Contender("reference", Through("reference", case), capturable))
+    found += [Contender(name, Through(name, case)) for name in kernels_for(case.record, device) if gpu]
+    if case.op == "low_rank_project":
+        svd = partial(svd_projection, **case.options)
+        found.append(Contender("svd", svd, False))
         if gpu and case.shapes[0][1] >= case.shapes[0][2]:
-            found.append(Contender("svd, gesvda", partial(svd_projection, rank=case.option, driver="gesvda"), False))
+            found.append(Contender("svd, gesvda", partial(svd, driver="gesvda"), False))
         if gpu and find_spec("cupy"):
-            found.append(Contender("Gram + CuPy", partial(eager, eigh=ArrayEigh.apply), False))
-    else:
-        plain = {"bilinear_pool": eager_pool, "bilinear_classify": eager_classify}
-        eager = plain.get(case.op) or partial(eager_filter, dim=case.option)  # type: ignore[assignment]
-        found.append(Contender("eager", eager))
+            found.append(
+                Contender("Gram + CuPy", partial(case.record.plain, eigh=ArrayEigh.apply, **case.options), False)
+            )
     if case.op == "spectral_filter" and not gpu and find_spec("ducc0"):
-        found.append(
-            Contender("ducc0", lambda x, mask: _DuccFilter.apply(x, mask, case.option, torch.is_grad_enabled()))
-        )
-    if compiled:
-        torch._dynamo.reset()
-        found.append(Contender("torch.compile", torch.compile(eager, dynamic=False), not solves))
-    return found
+        dim = case.options["dim"]
+        found.append(Contender("ducc0", lambda x, mask: _DuccFilter.apply(x, mask, dim, torch.is_grad_enabled())))
+    torch._dynamo.reset()
+    compiled = torch.compile(partial(case.record.plain, **case.options), dynamic=False)
+    return [*found, Contender("torch.compile", compiled, capturable)]

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 import freqdg
-from bench.measure import in_turn
+from bench.measure import percentiles
 from bench.peers import OURS, svd_projection
 from freqdg.models import build_model
 from freqdg.models.ffdi import PooledClassifier
@@ -33,7 +33,10 @@ def step_cases(device: torch.device) -> dict[str, tuple[str, int, dict[str, Any]
     }
 
 
-def _literal_filter(layer: Any, x: Tensor) -> Tensor:
+def _literal_filter(layer: Any, x: Tensor, prefix: int = 0) -> Tensor:
+    if prefix:
+        head, tokens = x.split([prefix, x.shape[1] - prefix], 1)
+        return torch.cat([head, _literal_filter(layer, tokens)], 1)
     spectrum = torch.fft.rfft2(x.float(), norm="ortho")
     down, up = (weight.to(spectrum.dtype) for weight in (layer.enhancement.down, layer.enhancement.up))
     enhanced = svd_projection(spectrum @ down, layer.enhancement.rank) @ up
@@ -87,4 +90,4 @@ def measure_step(label: str, device: torch.device) -> dict[str, Any]:
         images = torch.rand(batch, 3, config.image_size, config.image_size, device=device)
         labels = torch.randint(_CLASSES, (batch,), device=device)
         calls[name] = partial(_step, stepper, images, labels)
-    return {"case": label, "batch": batch, "dtype": precision, "ms": in_turn(calls, device, budget=20)}
+    return {"case": label, "batch": batch, "dtype": precision, "both": {"ms": percentiles(calls, device, budget=40)}}

@@ -11,10 +11,11 @@ from importlib import import_module
 
 import torch
 
-from bench.cases import headline_cases
+from bench.cases import op_cases
 from bench.peers import KERNELS, contenders
 from freqdg.cli.kernels import trials
-from freqdg.ops.verify import Case, Comparer
+from freqdg.ops.record import Case
+from freqdg.ops.verify import Comparer, Through
 from freqdg.training.hardware import choose_device
 
 _MOST_WORKERS = 12
@@ -23,7 +24,7 @@ _MOST_WORKERS = 12
 def _compile(case: Case, name: str) -> None:
     device = choose_device(None)
     if name in KERNELS:
-        Comparer.of(case.with_batch(2), device, in_float64=False).compare(name)
+        Comparer.of(case.with_batch(2), device, in_float64=False).compare(Through(name, case))
         return
     # Launch settings that won on a shared GPU would handicap the peer in the real run.
     import_module("torch._inductor.config").autotune_local_cache = False  # type: ignore[attr-defined]
@@ -41,8 +42,8 @@ def main() -> None:
     args, device = parser.parse_args(), choose_device(None)
     jobs = list(trials(device))
     if args.what == "headline":
-        slow = ("torch.compile", *KERNELS)
-        jobs = [(case, c.name) for case in headline_cases(device) for c in contenders(case, device) if c.name in slow]
+        slow, cases = ("torch.compile", *KERNELS), op_cases(device)["headline"]
+        jobs = [(case, c.name) for case in cases for c in contenders(case, device) if c.name in slow]
     jobs = jobs[: args.first]
     os.environ |= {"OMP_NUM_THREADS": "1", "TORCHINDUCTOR_COMPILE_THREADS": "1"}
     workers = min(os.cpu_count() or 1, _MOST_WORKERS)

@@ -10,9 +10,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from freqdg.ops.reference.augment import clip_range
-
 from .common import on_device_of
+from .definitions import clip_range
 from .dft import is_own_mirror, mirror, multiply
 from .passes import Passes, beyond_limits, line_layout, line_spectrum, line_tables, store_line
 
@@ -118,7 +117,7 @@ def _run(images: Tensor, radius: int, others: Tensor | None, *numbers: Tensor | 
             planes, None if others is None else passes.down(others), *numbers, batch, channels, radius, height,
             *passes.tile, passes.scale, num_warps=8, num_stages=1,
         )  # fmt: skip
-        return passes.up(planes, torch.cat(clip_range(images), 3).repeat(1, channels, 1, 1))
+        return passes.up(planes, torch.empty_like(images), torch.cat(clip_range(images), 3).repeat(1, channels, 1, 1))
 
 
 def amplitude_mix(images: Tensor, others: Tensor, partners: Tensor, weight: Tensor) -> Tensor:

@@ -6,6 +6,7 @@ number of classes. The backward recomputes tiles in three launches, one per grad
 its gradient sums over: no sum crosses programs, so results repeat exactly.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,8 +14,6 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
-
-from freqdg.ops.reference.bilinear import with_weight
 
 from .bilinear_tile import STATS, exact_outer_product, outer_product, pack, rows_of, scaled_eps
 from .common import cdiv, dot, on_device_of, operand_dtype, power_of_two, precision_for, split, store
@@ -255,8 +254,7 @@ def declines(a: Tensor, b: Tensor, *_: Any) -> str | None:
     return None
 
 
-def forward(a: Tensor, b: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
-    weight, eps = with_weight(rest, 2)
+def forward(a: Tensor, b: Tensor, weight: Tensor | None, eps: float) -> tuple[Tensor, Tensor]:
     batch, classes = a.shape[0], 0 if weight is None else weight.shape[0]
     inverse_norm = a.new_empty(batch, dtype=torch.float32)
     logits = None if weight is None else weight.new_empty(batch, classes)
@@ -282,8 +280,16 @@ def forward(a: Tensor, b: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
         return out, inverse_norm
 
 
-def backward(grad: Tensor, a: Tensor, b: Tensor, *rest: Any) -> tuple[Tensor | None, ...]:
-    weight, out, inverse_norm, eps, needs = with_weight(rest, 5)
+def backward(
+    grad: Tensor,
+    a: Tensor,
+    b: Tensor,
+    weight: Tensor | None,
+    out: Tensor,
+    inverse_norm: Tensor,
+    eps: float,
+    needs: Sequence[bool],
+) -> tuple[Tensor | None, ...]:
     batch, classes = a.shape[0], 0 if weight is None else weight.shape[0]
 
     def input_grad(x: Tensor, is_b: bool) -> Tensor:
@@ -309,4 +315,4 @@ def backward(grad: Tensor, a: Tensor, b: Tensor, *rest: Any) -> tuple[Tensor | N
     with on_device_of(a):
         packed = _pack(a, b, grad, out)
         grads = input_grad(a, False) if needs[0] else None, input_grad(b, True) if needs[1] else None
-        return grads if weight is None else (*grads, weight_grad() if needs[2] else None)
+        return *grads, weight_grad() if needs[2] else None

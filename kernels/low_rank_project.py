@@ -13,10 +13,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from freqdg.ops.reference.low_rank_project import NOISE, TIE, wide_dtype
-
 from . import jacobi
 from .common import cdiv, dot, on_device_of, store
+from .definitions import NOISE, TIE, wide_dtype
 
 _LARGEST_SIDE = 128
 _TILE = 32

@@ -30,17 +30,18 @@ def _height_tables(tables: tl.tensor, H: tl.constexpr, SIDE: tl.constexpr, SCALE
 @triton.jit
 def _height_pass(
     tables: tl.tensor, source: tl.tensor, out: tl.tensor, ends: tl.tensor, INVERSE: tl.constexpr, SIDE: tl.constexpr,
-    M: tl.constexpr, K: tl.constexpr, N: tl.constexpr,
+    M: tl.constexpr, K: tl.constexpr, N: tl.constexpr, STRIDE: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, PRECISION: tl.constexpr,
 ) -> None:  # fmt: skip
-    """One program computes a tile of out[plane] = table[M, K] source[plane][K, N]. Neighbours share the source."""
+    """One program computes a tile of out[plane] = table[M, K] source[plane][K, N]. Neighbours share the source.
+    The user's planes lie STRIDE apart."""
     ROWS: tl.constexpr = (M + BLOCK_M - 1) // BLOCK_M
     COLUMNS: tl.constexpr = (N + BLOCK_N - 1) // BLOCK_N
     program = tl.program_id(0)
     plane = (program // (ROWS * COLUMNS)).to(tl.int64)
     m = (program % ROWS * BLOCK_M + tl.arange(0, BLOCK_M))[:, None]
     n = (program // ROWS % COLUMNS * BLOCK_N + tl.arange(0, BLOCK_N))[None, :]
-    source += plane * (K * N)
+    source += plane * (K * N if INVERSE else STRIDE)
     total = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
     for start in range(0, K, BLOCK_K):
         k = start + tl.arange(0, BLOCK_K)
@@ -49,7 +50,7 @@ def _height_pass(
     if ends is not None:
         low, high = tl.load(ends + 2 * plane).to(tl.float32), tl.load(ends + 2 * plane + 1).to(tl.float32)
         total = tl.where(total < low, low, tl.where(total > high, high, total))  # NaN stays
-    store(out + plane * (M * N) + m * N + n, total, (m < M) & (n < N))
+    store(out + plane * (STRIDE if INVERSE else M * N) + m * N + n, total, (m < M) & (n < N))
 
 
 @triton.jit
@@ -131,11 +132,16 @@ def beyond_limits(height: int, width: int, channels: int) -> str | None:
     return None
 
 
+def plane_stride(x: Tensor, size: int) -> int:
+    """Samples of one plane each may lie any distance apart."""
+    return size if x.is_contiguous() else x.stride(0)
+
+
 class Passes:
     """The two height passes for tensors shaped as `like`, and the tile that suits the pass between them."""
 
     def __init__(self, like: Tensor, height: int, width: int, channels: int, precision: str) -> None:
-        self.like, self.precision, self.height = like, precision, height
+        self.precision, self.height, self.stride = precision, height, plane_stride(like, height * width * channels)
         self.rows, self.columns = 2 * (height // 2 + 1), width * channels
         self.planes = like.numel() // (height * self.columns)
         side, height_scale = 64 * cdiv(self.rows, 64), power_of_two(height, least=32)
@@ -151,16 +157,16 @@ class Passes:
     def down(self, x: Tensor) -> Tensor:
         return self._launch(x, self.tables.new_empty(self.planes, self.rows, self.columns), False, None)
 
-    def up(self, planes: Tensor, ends: Tensor | None = None) -> Tensor:
+    def up(self, planes: Tensor, out: Tensor, ends: Tensor | None = None) -> Tensor:
         """`ends`, [planes, 2], are what each plane is clipped to."""
-        return self._launch(planes, torch.empty_like(self.like), True, ends)
+        return self._launch(planes, out, True, ends)
 
     def _launch(self, source: Tensor, out: Tensor, inverse: bool, ends: Tensor | None) -> Tensor:
         m, k = (self.height, self.rows) if inverse else (self.rows, self.height)
         block_m, block_n = min(power_of_two(m, least=16), 64), min(power_of_two(self.columns, least=32), 128)
         narrow = self.precision == "bf16"
         _height_pass[(self.planes * cdiv(m, block_m) * cdiv(self.columns, block_n),)](
-            self.tables, source, out, ends, int(inverse), self.tables.shape[1], m, k, self.columns,
+            self.tables, source, out, ends, int(inverse), self.tables.shape[1], m, k, self.columns, self.stride,
             block_m, block_n, 32, self.precision, num_warps=4 if narrow else 8, num_stages=3 if narrow else 2,
         )  # fmt: skip
         return out

@@ -16,7 +16,16 @@ from torch import Tensor
 
 from .common import cdiv, divide, dot, on_device_of, precision_for, split, store
 from .dft import complex_table, conjugate, is_own_mirror, mirror, multiply, real_table, transform
-from .passes import Passes, beyond_limits, factor_block, line_layout, line_spectrum, line_tables, store_line
+from .passes import (
+    Passes,
+    beyond_limits,
+    factor_block,
+    line_layout,
+    line_spectrum,
+    line_tables,
+    plane_stride,
+    store_line,
+)
 
 
 @triton.jit
@@ -64,8 +73,8 @@ def _grid_spectrum(
 def _filter_grid(
     source: tl.tensor, x: tl.tensor, mask: tl.tensor, out: tl.tensor, sums: tl.tensor,
     batch: tl.tensor, groups: tl.tensor, steps: tl.tensor,
-    H: tl.constexpr, W: tl.constexpr, C: tl.constexpr, BLOCK_W: tl.constexpr, BLOCK_C: tl.constexpr,
-    CONJUGATE: tl.constexpr, PRECISION: tl.constexpr,
+    H: tl.constexpr, W: tl.constexpr, C: tl.constexpr, STRIDE: tl.constexpr,
+    BLOCK_W: tl.constexpr, BLOCK_C: tl.constexpr, CONJUGATE: tl.constexpr, PRECISION: tl.constexpr,
 ) -> None:  # fmt: skip
     """One program filters BLOCK_C channels of `steps` samples. The height is padded to 16, the least depth of a
     product, and its 8 frequencies fill 16 columns again. `out` or `sums` may be None."""
@@ -85,7 +94,7 @@ def _filter_grid(
         mask_re, mask_im = _mask_at(mask, h, w, c, in_spectrum, H, W, C, 16 * BLOCK_W / (H * W), CONJUGATE)
     total = tl.zeros((BLOCK_C, 8, BLOCK_W, 2), tl.float32)
     for sample in range(piece * steps, tl.minimum(piece * steps + steps, batch)):
-        start = (sample * groups + group) * (H * W * C)
+        start = (sample * groups + group) * STRIDE
         spectrum = _grid_spectrum(source + start + offsets, inside, height_table, width_table, PRECISION)
         if sums is not None:
             other = _grid_spectrum(x + start + offsets, inside, height_table, width_table, PRECISION)
@@ -165,21 +174,24 @@ def declines(x: Tensor, mask: Tensor) -> str | None:
     return beyond_limits(*x.shape[2:])
 
 
-def _one_kernel(source: Tensor, x: Tensor | None, mask: Tensor | None, conjugate: bool) -> tuple[Tensor | None, ...]:
+def _one_kernel(
+    source: Tensor, x: Tensor | None, mask: Tensor | None, out: Tensor | None, conjugate: bool
+) -> Tensor | None:
     batch, groups, height, width, channels = source.shape
     block_w, block_c = factor_block(width), 16
     programs = groups * cdiv(channels, block_c)
     pieces, steps = split(batch, programs)
-    out = None if mask is None else torch.empty_like(source)
-    sums = _new_sums(x, pieces)
+    sums, stride = _new_sums(x, pieces), plane_stride(source, height * width * channels)
     _filter_grid[(programs * pieces,)](
-        source, x, mask, out, sums, batch, groups, steps, height, width, channels, block_w, block_c,
+        source, x, mask, out, sums, batch, groups, steps, height, width, channels, stride, block_w, block_c,
         conjugate, precision_for(source.dtype), num_warps=8 if block_w == 16 else 4, num_stages=2,
     )  # fmt: skip
-    return out, _mask_grad(sums, height, 16 * block_w)
+    return _mask_grad(sums, height, 16 * block_w)
 
 
-def _three_passes(source: Tensor, x: Tensor | None, mask: Tensor | None, conjugate: bool) -> tuple[Tensor | None, ...]:
+def _three_passes(
+    source: Tensor, x: Tensor | None, mask: Tensor | None, out: Tensor | None, conjugate: bool
+) -> Tensor | None:
     batch, groups, height, width, channels = source.shape
     passes = Passes(source, height, width, channels, precision_for(source.dtype))
     programs = groups * passes.line_blocks
@@ -189,7 +201,9 @@ def _three_passes(source: Tensor, x: Tensor | None, mask: Tensor | None, conjuga
         planes, None if x is None else passes.down(x), mask, sums, batch, groups, steps, height, channels,
         *passes.tile, passes.scale / (height * width), conjugate, passes.precision, num_warps=8, num_stages=1,
     )  # fmt: skip
-    return None if mask is None else passes.up(planes), _mask_grad(sums, height, passes.scale)
+    if out is not None:
+        passes.up(planes, out)
+    return _mask_grad(sums, height, passes.scale)
 
 
 def _new_sums(x: Tensor | None, pieces: int) -> Tensor | None:
@@ -211,17 +225,23 @@ def _mask_grad(sums: Tensor | None, height: int, scale: int) -> Tensor | None:
     return mask_grad
 
 
-def _run(source: Tensor, x: Tensor | None, mask: Tensor | None, conjugate: bool) -> tuple[Tensor | None, ...]:
+def _run(
+    source: Tensor, x: Tensor | None, mask: Tensor | None, out: Tensor | None, conjugate: bool
+) -> tuple[Tensor | None, ...]:
     """`source` filtered, if there is a mask. The mask's gradient, if there is an `x`; `source` is then a gradient."""
     height, width, channels = source.shape[2:]
+    out = torch.empty_like(source) if mask is not None and out is None else out
     with on_device_of(source):
         small = height <= 15 and width <= 16 and channels > 1
-        return (_one_kernel if small else _three_passes)(source, x, mask, conjugate)
+        return out, (_one_kernel if small else _three_passes)(source, x, mask, out, conjugate)
 
 
-def forward(x: Tensor, mask: Tensor) -> Tensor | None:
-    return _run(x, None, mask, conjugate=False)[0]
+def forward(x: Tensor, mask: Tensor, out: Tensor | None = None) -> Tensor | None:
+    """With `out`, samples of one group may lie any distance apart, the same in every tensor. So too in the backward."""
+    return _run(x, None, mask, out, conjugate=False)[0]
 
 
-def backward(grad: Tensor, x: Tensor, mask: Tensor, needs: Sequence[bool]) -> tuple[Tensor | None, ...]:
-    return _run(grad, x if needs[1] else None, mask if needs[0] else None, conjugate=True)
+def backward(
+    grad: Tensor, x: Tensor, mask: Tensor, needs: Sequence[bool], out: Tensor | None = None
+) -> tuple[Tensor | None, ...]:
+    return _run(grad, x if needs[1] else None, mask if needs[0] else None, out, conjugate=True)

@@ -22,6 +22,25 @@ def low_rank_project(x, rank):
     return (u[..., :rank] * s[..., None, :rank]) @ vh[..., :rank, :]
 
 
+def low_rank_enhance(x, down, up, rank, spectral=True, prefix=0):
+    tokens = x[..., prefix:, :]
+    if spectral:
+        spectrum = low_rank_project(torch.fft.rfft2(tokens, norm="ortho") @ (down + 0j), rank) @ (up + 0j)
+        out = torch.fft.irfft2(spectrum, tokens.shape[-2:], norm="ortho")
+    else:
+        out = low_rank_project(tokens @ down, rank) @ up
+    return torch.cat([0 * x[..., :prefix, :], out], -2)
+
+
+def adaptive_filter(x, down, up, mask, rank, spectral=True, prefix=0):
+    tokens = x[..., prefix:, :]
+    if mask.ndim == 3:
+        filtered = spectral_filter(tokens, mask)
+    else:
+        filtered = spectral_filter(tokens.unflatten(-2, (len(mask), -1)), mask, (-3, -2)).flatten(-3, -2)
+    return torch.cat([x[..., :prefix, :], filtered], -2) + low_rank_enhance(x, down, up, rank, spectral, prefix)
+
+
 def bilinear_pool(a, b, eps=1e-6):
     a, b = a.reshape(*a.shape[:2], -1), b.reshape(*b.shape[:2], -1)
     m = (a @ b.mT / a.shape[2]).flatten(1)

@@ -2,7 +2,7 @@
 
 import shutil
 
-from freqdg.ops import choice, dispatch, probe, verdicts
+from freqdg.ops import choice, clock, dispatch, probe, verdicts
 
 
 class Probed:
@@ -11,19 +11,19 @@ class Probed:
         self.costs = {"reference": lambda batch: 2, "native": lambda batch: 1, "triton": lambda batch: 1.5}
         compare = probe.Comparer.compare
 
-        def counted(comparer, backend):
-            self.compared.append((comparer.case.op, backend))
-            return compare(comparer, backend)
+        def counted(comparer, kernel):
+            self.compared.append((kernel.route.op, kernel.backend))
+            return compare(comparer, kernel)
 
         def seconds(call, device, repeats=1):
-            case, backend, *_ = call.args
+            case, backend = call.args[0].route, call.args[0].backend
             self.timed.append((case.op, backend))
             return self.costs[backend](case.shapes[0][0])
 
         monkeypatch.setenv("FREQDG_CACHE", str(folder))
         monkeypatch.setattr(dispatch, "_TRUSTED", set())
         monkeypatch.setattr(probe, "ELEMENTS", 1 << 10)
-        monkeypatch.setattr(probe, "seconds", seconds)
+        monkeypatch.setattr(clock, "seconds", seconds)
         monkeypatch.setattr(probe.Comparer, "compare", counted)
         self.restart()
 

@@ -1,4 +1,4 @@
-// What the bindings hand to the kernels. Python has checked every size; all arrays are contiguous.
+// What the bindings hand to the kernels. Python has checked every size; arrays are contiguous unless they say so.
 //
 // The kernel sources are compiled once per instruction set. They must not instantiate standard-library
 // code: the linker keeps one copy of an inline function, and it might be the AVX-512 one.
@@ -22,7 +22,7 @@ struct FftStage {
 
 // The last stage has span 1 and a codelet. Frequency k comes out at index position[k].
 struct FftPlan {
-  Index length, stage_count, largest_radix;
+  Index length, stage_count, spare;  // the last is the scratch that a transform needs, in elements
   const FftStage* stages;
   const Index* position;
   const float* roots;  // [length, 2]
@@ -36,6 +36,7 @@ constexpr Index kWidestCodelet = 14;
 struct FilterArgs {
   Dtype dtype;
   Index batch, groups, height, width, channels;
+  Index stride;          // between samples, in x, grad and out
   const void *x, *grad;  // [batch, groups, height, width, channels]
   const float* mask;     // [groups, height, width / 2 + 1, channels, 2]
   void* out;
@@ -58,12 +59,26 @@ struct AugmentArgs {
 // Forward (grad is null) writes out, vectors and values. Backward reads the last two and writes out.
 struct ProjectArgs {
   Dtype dtype;
-  Index batch, rows, columns, parts, rank;  // rank < columns <= rows; parts is 2 for complex, 1 for real
+  Index batch, rows, columns, parts, rank;  // rank < min(rows, columns); parts is 2 for complex, 1 for real
   const void *x, *grad;                     // [batch, rows, columns, parts]
   void* out;
   double* vectors;  // [batch, columns, columns, parts], right singular vectors as columns
   double* values;   // [batch, columns], singular values, descending
   double tie, noise;
+};
+
+// With W the weight, folded if there is a plan: thin_out = wide W, wide_out = (or +=) thin W^T, and weight_grad is
+// from wide^T thin. Any result may be null, and one of the first two must be.
+struct ThinArgs {
+  Dtype dtype;
+  Index batch, rows, channels, stride, width;  // the stride is between the wide arrays' samples
+  const FftPlan* plan;                         // of the channels; null in the real form, where there is one part
+  bool is_up, accumulate;
+  const float* weight;  // [features, width], or the transpose if is_up
+  const void* wide;     // [batch, rows, channels]
+  const float* thin;    // [batch, rows, width, parts]
+  void* wide_out;
+  float *thin_out, *weight_grad;
 };
 
 // Pooling when weight is null, else classification. Forward (grad is null) writes out and inverse_norm.
@@ -115,6 +130,7 @@ class Runtime {
   void spectral_filter(const FilterArgs&, Runtime&);   \
   void augment(const AugmentArgs&, Runtime&);          \
   void low_rank_project(const ProjectArgs&, Runtime&); \
+  void thin_products(const ThinArgs&, Runtime&);       \
   void bilinear(const BilinearArgs&, Runtime&);        \
   }
 FREQDG_DECLARE_KERNELS(baseline)

@@ -18,10 +18,11 @@ struct Kernels {
   void (*spectral_filter)(const FilterArgs&, Runtime&);
   void (*augment)(const AugmentArgs&, Runtime&);
   void (*low_rank_project)(const ProjectArgs&, Runtime&);
+  void (*thin_products)(const ThinArgs&, Runtime&);
   void (*bilinear)(const BilinearArgs&, Runtime&);
 };
 #define FREQDG_KERNELS(isa) \
-  Kernels { #isa, isa::spectral_filter, isa::augment, isa::low_rank_project, isa::bilinear }
+  Kernels { #isa, isa::spectral_filter, isa::augment, isa::low_rank_project, isa::thin_products, isa::bilinear }
 
 // What this processor runs, narrowest first.
 std::vector<Kernels> usable_kernels() {
@@ -54,12 +55,12 @@ class Engine {
   const char* isa() const { return kernels_.isa; }
 
   void spectral_filter(Index threads, int dtype, Index batch, Index groups, Index height, Index width, Index channels,
-                       Raw x, Raw grad, Raw mask, Raw out, Raw mask_grad) const {
+                       Index stride, Raw x, Raw grad, Raw mask, Raw out, Raw mask_grad) const {
     require(batch > 0 && groups > 0 && height > 0 && width > 0 && channels > 0);
     Runtime runtime(parallel_for_, threads);
     kernels_.spectral_filter(
-        {Dtype{dtype}, batch, groups, height, width, channels, Address{x}, Address{grad}, Address{mask}, Address{out},
-         Address{mask_grad}, &runtime.plan(height), &runtime.plan(width)},
+        {Dtype{dtype}, batch, groups, height, width, channels, stride, Address{x}, Address{grad}, Address{mask},
+         Address{out}, Address{mask_grad}, &runtime.plan(height), &runtime.plan(width)},
         runtime);
   }
 
@@ -75,11 +76,22 @@ class Engine {
 
   void low_rank_project(Index threads, int dtype, Index batch, Index rows, Index columns, Index parts, Index rank,
                         Raw x, Raw grad, Raw out, Raw vectors, Raw values, double tie, double noise) const {
-    require(batch > 0 && 0 < rank && rank < columns && columns <= rows && (parts == 1 || parts == 2));
+    require(batch > 0 && 0 < rank && rank < columns && rank < rows && (parts == 1 || parts == 2));
     Runtime runtime(parallel_for_, threads);
     kernels_.low_rank_project({Dtype{dtype}, batch, rows, columns, parts, rank, Address{x}, Address{grad}, Address{out},
                                Address{vectors}, Address{values}, tie, noise},
                               runtime);
+  }
+
+  void thin_products(Index threads, int dtype, Index batch, Index rows, Index channels, Index stride, Index width,
+                     bool spectral, bool is_up, bool accumulate, Raw weight, Raw wide, Raw thin, Raw wide_out,
+                     Raw thin_out, Raw weight_grad) const {
+    require(batch > 0 && rows > 0 && channels > 0 && width > 0 && !(wide_out && thin_out));
+    Runtime runtime(parallel_for_, threads);
+    kernels_.thin_products({Dtype{dtype}, batch, rows, channels, stride, width,
+                            spectral ? &runtime.plan(channels) : nullptr, is_up, accumulate, Address{weight},
+                            Address{wide}, Address{thin}, Address{wide_out}, Address{thin_out}, Address{weight_grad}},
+                           runtime);
   }
 
   void bilinear(Index threads, int dtype, Index batch, Index channels_a, Index channels_b, Index positions,
@@ -111,6 +123,7 @@ PYBIND11_MODULE(_cpu, module) {
       .def("spectral_filter", &Engine::spectral_filter, without_gil)
       .def("augment", &Engine::augment, without_gil)
       .def("low_rank_project", &Engine::low_rank_project, without_gil)
+      .def("thin_products", &Engine::thin_products, without_gil)
       .def("bilinear", &Engine::bilinear, without_gil);
   module.def("engines", [](Raw parallel_for) {
     std::vector<Engine> engines;

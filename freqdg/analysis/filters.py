@@ -25,23 +25,27 @@ Spectra = dict[str, dict[str, dict[str, np.ndarray]]]  # layer -> part -> domain
 class Layer:
     """Both parts map `[batch, tokens, channels]` to the same. Either may be switched off."""
 
-    entry: nn.Module  # its input is the layer's
+    entry: nn.Module
+    tokens: Callable[..., Tensor]  # from the entry's arguments to the layer's input
     mask: Tensor | None
     lff: Callable[[Tensor], Tensor]
     lre: nn.Module | None
 
 
 def _on_grid(block: Block, tokens: Tensor) -> Tensor:
-    return block.filter.forward(tokens.unflatten(1, (block.side, block.side))).flatten(1, 2)
+    return block.filter(tokens.unflatten(1, (block.side, block.side))).flatten(1, 2)
 
 
 def find_layers(model: nn.Module) -> dict[str, Layer]:
     layers = {}
     for name, module in model.named_modules():
         if isinstance(module, AdaptiveFourierFilter):
-            layers[name.rpartition(".")[0]] = Layer(module, module.weight, module.filter, module.enhancement)
+            parts = module.weight, module.filter, module.enhancement
+            layers[name.rpartition(".")[0]] = Layer(module, lambda x, prefix=0: x[:, prefix:], *parts)
         elif isinstance(module, Block):
-            layers[name] = Layer(module.filter, module.filter.weight, partial(_on_grid, module), module.enhancement)
+            layers[name] = Layer(
+                module, module.norm1, module.filter.weight, partial(_on_grid, module), module.enhancement
+            )
     return layers
 
 
@@ -60,7 +64,7 @@ def measure_spectra(model: nn.Module, images: Mapping[str, Tensor]) -> Spectra:
     spectra: Spectra = defaultdict(lambda: defaultdict(dict))
 
     def record(name: str, layer: Layer, domain: str, _: nn.Module, arguments: tuple[Tensor, ...]) -> None:
-        x = arguments[0].flatten(1, -2)
+        x = layer.tokens(*arguments)
         parts = {"before": x, "after": layer.lff(x)}
         if layer.mask is not None:
             parts["LFF"] = parts["after"]

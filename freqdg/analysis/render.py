@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable, Sequence
 
 from freqdg.analysis.report import Cell, Table
-from freqdg.analysis.text import text_table
+from freqdg.analysis.text import markdown_table, text_table
 
 _LATEX = {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}"}
 _LATEX |= {"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}", "[": "{[}", "]": "{]}"}
@@ -33,7 +33,7 @@ def _terminal(table: Table) -> str:
 
 def _markdown(table: Table) -> str:
     header, *rows = _grid(table, lambda name: re.sub(r"([\\`*_\[\]<>|&~$])", r"\\\1", name))
-    return "".join(f"| {' | '.join(row)} |\n" for row in [header, ["---", *["---:"] * len(table.columns)], *rows])
+    return markdown_table(header, rows)
 
 
 def _latex(table: Table) -> str:

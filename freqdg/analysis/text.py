@@ -18,3 +18,8 @@ def text_table(header: Sequence[str], rows: Sequence[Sequence[str]], left: int =
         table.add_row(*(rich.text.Text(printable(cell)) for cell in row))
     rich.console.Console(file=(out := io.StringIO()), width=10_000, color_system=None).print(table)
     return out.getvalue()
+
+
+def markdown_table(header: Sequence[str], rows: Sequence[Sequence[object]], left: int = 1) -> str:
+    rule = ["---" if index < left else "---:" for index in range(len(header))]
+    return "".join(f"| {' | '.join(map(str, row))} |\n" for row in [header, rule, *rows])

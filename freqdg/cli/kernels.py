@@ -2,46 +2,36 @@
 
 from argparse import Namespace
 from collections.abc import Iterator
-from dataclasses import replace
+from itertools import product
 
 import torch
 
 from freqdg.errors import BackendError, UserError
+from freqdg.ops import dispatch
 from freqdg.ops.native import engine
 from freqdg.ops.probe import summary, times
-from freqdg.ops.verify import Case, Comparer
+from freqdg.ops.record import OPS, Case
+from freqdg.ops.verify import Comparer, Through
 from freqdg.training.hardware import choose_device, device_name
 
-CASES = (
-    Case("spectral_filter", ((16, 196, 384), (196, 193, 2))),
-    Case("spectral_filter", ((16, 14, 14, 384), (14, 8, 384, 2)), option=(1, 2)),
-    Case("spectral_filter", ((8, 3, 224, 224), (224, 113, 2))),
-    Case("low_rank_project", ((16, 196, 32),), option=8),
-    Case("bilinear_pool", ((16, 256, 7, 7),) * 2),
-    Case("bilinear_classify", ((16, 256, 7, 7), (16, 256, 7, 7), (7, 256 * 256))),
-    Case("amplitude_mix", ((8, 3, 224, 224), (8, 3, 224, 224), (8,), (8,))),
-    Case("frequency_noise", ((8, 3, 224, 224), (8, 224, 113), (8, 224, 113)), option=25),
-)
-
-
-_ROW = "{:<46} {:<9} {:<8} {:>12} {:>14} {:>7} {:>8}  {}"
+_ROW = "{:<52} {:<9} {:<8} {:>12} {:>14} {:>7} {:>8}  {}"
 
 
 def trials(device: torch.device) -> Iterator[tuple[Case, str]]:
-    """Each case in each dtype, with each back end that has a kernel for it."""
-    for case in CASES:
-        solves = case.op == "low_rank_project"
-        for dtype in (torch.float32, *[torch.complex64] * solves, torch.bfloat16, torch.float16):
-            for backend in ["native"] if device.type == "cpu" else ["triton", *["native"] * solves]:
-                yield replace(case, dtype=dtype), backend
+    """Each op's examples in each dtype, with each back end that has a kernel for it."""
+    for op in sorted(OPS.values(), key=lambda op: not op.has_backward):
+        dtypes = (torch.float32, *[torch.complex64] * op.takes_complex, torch.bfloat16, torch.float16)
+        for (shapes, options), dtype, backend in product(op.examples, dtypes, dispatch.kernels_for(op, device)):
+            yield Case(op.name, shapes, options, dtype), backend
 
 
 def _cells(case: Case, backend: str, device: torch.device) -> list[str]:
-    result = Comparer.of(case, device, in_float64=True).compare(backend)
-    best = times(case, [backend, "reference"], device)
+    kernel = Through(backend, case)
+    result = Comparer.of(case, device, in_float64=True).compare(kernel)
+    best = times(case, {backend: kernel, "plain": case.plain}, device)
     return [
-        *(f"{result.output_error:.1e}", "-" if case.augments else f"{result.gradient_error:.1e}"),
-        *(f"{1e3 * best[backend]:.2f}", f"{best['reference'] / best[backend]:.1f}x"),
+        *(f"{result.output_error:.1e}", f"{result.gradient_error:.1e}" if case.record.has_backward else "-"),
+        *(f"{1e3 * best[backend]:.2f}", f"{best['plain'] / best[backend]:.1f}x"),
         "ok" if result.passed else "MISMATCH",
     ]
 
@@ -67,5 +57,5 @@ def check(args: Namespace) -> int:
     print("", *sorted(declined), sep="\n")
     if not passed:
         raise UserError("no kernel runs on this device")
-    print("Errors are against float64. Times include any backward, and the speed-up is over the reference back end.")
+    print("Errors are against float64. Times include any backward, and the speed-up is over plain PyTorch.")
     return int(not all(passed))

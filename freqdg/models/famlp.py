@@ -20,11 +20,8 @@ class _FilterInput:
         x = arguments[0]
         if x.ndim == 4:  # a feature map's positions are its tokens
             x = block.fourier_filter(x.flatten(2).mT).mT.unflatten(2, x.shape[2:])
-        elif self.bypass:
-            bypassed, tokens = x.split([self.bypass, x.shape[1] - self.bypass], 1)
-            x = torch.cat([bypassed, block.fourier_filter(tokens)], 1)
         else:
-            x = block.fourier_filter(x)
+            x = block.fourier_filter(x, self.bypass)
         return (x, *arguments[1:])
 
 

@@ -21,9 +21,10 @@ class Block(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         tokens = self.norm1(x)
-        mixed = self.filter(tokens.unflatten(1, (self.side, self.side))).flatten(1, 2)
-        if self.enhancement is not None:
-            mixed = mixed + self.enhancement(tokens)
+        if self.enhancement is None:
+            mixed = self.filter(tokens.unflatten(1, (self.side, self.side))).flatten(1, 2)
+        else:
+            mixed = self.enhancement.beside(self.filter.weight, tokens)
         return x + self.mlp(self.norm2(mixed))
 
 

@@ -5,9 +5,7 @@ import torch
 from torch import Tensor, nn
 
 from freqdg.nn.resample import resample_grid, resample_tokens
-from freqdg.ops.low_rank_project import low_rank_project
-from freqdg.ops.reference import working_dtype
-from freqdg.ops.spectral_filter import spectral_filter
+from freqdg.ops import adaptive_filter, low_rank_enhance, spectral_filter
 
 
 def _identity_(mask: Tensor) -> None:
@@ -86,22 +84,12 @@ class LowRankEnhancement(nn.Module):
         nn.init.uniform_(self.down, -bound, bound)
         nn.init.zeros_(self.up)
 
-    def _folded(self) -> Tensor:
-        """[2, channels, 2 * width]: `down`, and `up` transposed, with real and imaginary columns interleaved."""
-        frequency = torch.arange(len(self.down), device=self.down.device)
-        twice = 2 * frequency % self.channels != 0  # these stand for their mirror images too
-        weights = torch.stack([self.down.T, torch.where(twice, 2 * self.up, self.up)])
-        # Along the last axis: for any other, torch 2.11's compiler expects the wrong strides on a CPU.
-        spectra = torch.fft.fft(weights.to(working_dtype(weights.dtype)), n=self.channels, norm="ortho")
-        return torch.view_as_real(spectra).transpose(1, 2).flatten(2).to(weights.dtype)
+    def forward(self, x: Tensor, prefix: int = 0) -> Tensor:
+        return low_rank_enhance(x, self.down, self.up, self.rank, self.spectral, prefix)
 
-    def forward(self, x: Tensor) -> Tensor:
-        if not self.spectral:
-            return low_rank_project(x @ self.down, self.rank) @ self.up
-        down, up = self._folded()
-        thin = x @ down
-        matrices = torch.view_as_complex(thin.to(working_dtype(thin.dtype)).unflatten(-1, (thin.shape[-1] // 2, 2)))
-        return torch.view_as_real(low_rank_project(matrices, self.rank)).flatten(-2).to(thin.dtype) @ up.T
+    def beside(self, mask: Tensor, x: Tensor, prefix: int = 0) -> Tensor:
+        """The sum of this branch and a filter, as one op."""
+        return adaptive_filter(x, self.down, self.up, mask, self.rank, self.spectral, prefix)
 
     def extra_repr(self) -> str:
         return f"channels={self.channels}, width={len(self.up)}, rank={self.rank}, spectral={self.spectral}"
@@ -145,11 +133,18 @@ class AdaptiveFourierFilter(nn.Module):
         """The LFF alone."""
         return x if self.weight is None else spectral_filter(x, resample_tokens(self.weight, x.shape[-2]))
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, x: Tensor, prefix: int = 0) -> Tensor:
+        """The first `prefix` tokens, such as a class token, pass unchanged."""
         if x.ndim < 2 or x.shape[-1] != self.channels:
             raise ValueError(f"x has shape {list(x.shape)}; it must be [..., tokens, {self.channels}]")
-        x = x.contiguous()  # once, for both branches and their backwards
-        return self.filter(x) if self.enhancement is None else self.filter(x) + self.enhancement(x)
+        if not 0 <= prefix < x.shape[-2]:
+            raise ValueError(f"x is {list(x.shape)} and prefix {prefix}; there must be tokens past the prefix")
+        if self.enhancement is None:
+            return torch.cat([x[..., :prefix, :], self.filter(x[..., prefix:, :])], -2) if prefix else self.filter(x)
+        x = x.contiguous()  # once, for the backward too
+        if self.weight is None:
+            return x + self.enhancement(x, prefix)
+        return self.enhancement.beside(resample_tokens(self.weight, x.shape[-2] - prefix), x, prefix)
 
     def extra_repr(self) -> str:
         return f"tokens={self.tokens}, channels={self.channels}, lff={self.weight is not None}"

@@ -1,14 +1,17 @@
 """Normalised bilinear pooling, alone or fused with a linear classifier."""
 
 import math
+from dataclasses import replace
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from freqdg.ops import dispatch
 from freqdg.ops.checks import REAL, check_matches, check_same_device, check_tensor
+from freqdg.ops.record import Case, Layouts, Op
 from freqdg.ops.reference import working_dtype
-from freqdg.ops.registration import Layouts, Signature, register
+from freqdg.ops.registration import register
 
 
 def _describe_pool(a: Tensor, b: Tensor, eps: float) -> Layouts:
@@ -24,15 +27,6 @@ def _describe_classify(a: Tensor, b: Tensor, weight: Tensor, eps: float) -> Layo
     check_tensor("weight", weight, REAL, least_dims=2)
     check_matches("weight", weight, (weight.shape[0], features), dtype, a.device)
     return [((batch, weight.shape[0]), dtype), (norm_shape, dtype)]
-
-
-_OUTPUTS, _EPS = ("out", "inverse_norm"), ("float eps",)
-_pool = register(Signature("bilinear_pool", "bilinear", ("a", "b"), _OUTPUTS, _describe_pool, _EPS, slice(2)))
-_classify = register(
-    Signature(
-        "bilinear_classify", "bilinear", ("a", "b", "weight"), _OUTPUTS, _describe_classify, _EPS, slice(2), "weight"
-    )
-)
 
 
 def _flattened(a: Tensor, b: Tensor, eps: float) -> tuple[Tensor, Tensor]:
@@ -81,3 +75,55 @@ def bilinear_classify(a: Tensor, b: Tensor, weight: Tensor, bias: Tensor | None 
     logits = _classify(a, b, weight.to(working_dtype(a.dtype)), eps, dispatch.requested())[0]
     # The backward reads the op's own logits, so callers get a copy that they may change in place.
     return logits.to(a.dtype, copy=True) if bias is None else (logits + bias).to(a.dtype)
+
+
+def _plain_pool(a: Tensor, b: Tensor, eps: float = 1e-6) -> Tensor:
+    m = (a.flatten(2) / a[0, 0].numel() @ b.flatten(2).mT).flatten(1)
+    return F.normalize(m * (m.abs() + eps).rsqrt())
+
+
+def _flops(a: Tensor, b: Tensor, classes: int) -> tuple[float, float]:
+    forward = 2 * a.shape[0] * a.shape[1] * b.shape[1] * (a.shape[2] + classes)
+    return forward, 2 * forward
+
+
+def _condition(case: Case, tensors: list[Tensor], _: torch.Generator) -> list[Tensor]:
+    """Zero or clear of it: the gradient of a tiny feature is beyond float16."""
+    return [(x + 0.1 * x.sign()).clamp_min(-math.inf if case.signed else 0) for x in tensors[:2]] + tensors[2:]
+
+
+_POOL = Op(
+    name="bilinear_pool",
+    module="bilinear",
+    inputs=("a", "b"),
+    options={"eps": float},
+    outputs=("out", "inverse_norm"),
+    kept=("out", "inverse_norm"),
+    describe=_describe_pool,
+    flops=lambda a, b, _: _flops(a, b, 0),
+    lacks_last=True,
+    function=bilinear_pool,
+    plain=_plain_pool,
+    examples=((((16, 256, 7, 7),) * 2, {}),),
+    condition=_condition,
+    follows_tf32=True,
+    # The normalisation can cancel a lone channel, and its gradient is then nothing but rounding error.
+    least_norm=lambda shapes: math.sqrt(shapes[0][0]) if 1 in (shapes[0][1], shapes[1][1]) else 1e-300,
+    has_signed_path=lambda shapes: shapes[0][1] * shapes[1][1] > 1,  # one number has no gradient to get wrong
+)
+_pool = register(_POOL)
+_classify = register(
+    replace(
+        _POOL,
+        name="bilinear_classify",
+        inputs=("a", "b", "weight"),
+        shared=("weight",),
+        describe=_describe_classify,
+        flops=lambda a, b, weight, _: _flops(a, b, weight.shape[0]),
+        lacks_last=False,
+        function=bilinear_classify,
+        plain=lambda a, b, weight, eps=1e-6: F.linear(_plain_pool(a, b, eps), weight.to(a.dtype)),
+        examples=((((16, 256, 7, 7), (16, 256, 7, 7), (7, 256 * 256)), {}),),
+        note=lambda shapes: f", {shapes[2][0]} classes",
+    )
+)

@@ -1,7 +1,7 @@
 """`auto` on a GPU: a kernel serves a call only once it has been found right, and faster than the reference."""
 
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.fx._symbolic_trace import is_fx_symbolic_tracing
 
 from freqdg.errors import BackendError
+from freqdg.ops.record import OPS, Op
 
 
 class _Call(NamedTuple):
@@ -18,7 +19,7 @@ class _Call(NamedTuple):
     op: str
     device: torch.device
     dtype: torch.dtype
-    sizes: tuple[Any, ...]  # each tensor's shape, then the rank if there is one
+    sizes: tuple[Any, ...]  # each tensor's shape, then the deciding options
     precision: str
     deterministic: bool
 
@@ -63,7 +64,7 @@ def _is_tracing() -> bool:
 def _choose(call: _Call, arguments: tuple[Any, ...], kernels: list[str], needs_kernel: bool) -> str:
     from freqdg.ops.probe import Probe, Unknown  # it calls the ops, which call this module
 
-    probe = Probe(call.op, arguments, may_run=not (_is_capturing(call.device) or _is_tracing()))
+    probe = Probe(OPS[call.op], arguments, may_run=not (_is_capturing(call.device) or _is_tracing()))
     right = (name for name in kernels if probe.is_right(name))
     ledger = _ledgers[-1] if _ledgers else {}
     try:
@@ -77,29 +78,34 @@ def _choose(call: _Call, arguments: tuple[Any, ...], kernels: list[str], needs_k
     return name
 
 
-def earned(op: str, arguments: tuple[Any, ...], kernels: Iterable[str], waits: bool) -> str:
+def earned(op: Op, arguments: tuple[Any, ...], kernels: Iterable[str], waits: bool) -> str:
     """The back end for a call. `kernels` accept it, and come in the order that holds when timing may play no part."""
     x: Tensor = arguments[0]
-    sizes = tuple(a.shape for a in arguments if isinstance(a, Tensor)) + arguments[1:] * (op == "low_rank_project")
+    sizes = (*(a.shape for a in arguments if isinstance(a, Tensor)), *op.deciding_options(arguments).values())
     settings = torch.backends.cuda.matmul.fp32_precision, torch.are_deterministic_algorithms_enabled()
-    call = _Call(op, x.device, x.dtype, sizes, *settings)
+    call = _Call(op.name, x.device, x.dtype, sizes, *settings)
     name = _settled.get(call)
     if name in (None, "reference") and waits and _is_capturing(x.device):
         name = _choose(call, arguments, list(kernels), needs_kernel=True)  # a slower kernel is better than none
         if name == "reference":
             raise BackendError(
-                f"{op}: a CUDA graph cannot capture this call. PyTorch's route waits for the GPU, and no kernel has "
-                "been found right for it. Run the call once before capturing; if this error stays, keep it out of "
-                "the graph"
+                f"{op.name}: a CUDA graph cannot capture this call. PyTorch's route waits for the GPU, and no kernel "
+                "has been found right for it. Run the call once before capturing; if this error stays, keep it out "
+                "of the graph"
             )
     return name or _choose(call, arguments, list(kernels), needs_kernel=False)
 
 
-def is_settled_on_kernels(op: str, device: torch.device, dtype: torch.dtype, sizes: tuple[int, ...]) -> bool:
-    """Whether such calls of an op on one tensor have been made, and all went to a kernel. `sizes` has no batch."""
+def without_batch(sizes: Sequence[Any]) -> list[Any]:
+    """Shapes and options, end to end, for an op whose first input alone has a batch."""
+    return [n for size in sizes for n in (size if isinstance(size, tuple) else (size,))][1:]
+
+
+def is_settled_on_kernels(op: str, device: torch.device, dtype: torch.dtype, sizes: list[int]) -> bool:
+    """Whether such calls have been made, and all went to a kernel. `sizes` are from `without_batch`."""
     names = {
         name
         for call, name in list(_settled.items())
-        if call[:3] == (op, device, dtype) and (*call.sizes[0][1:], *call.sizes[1:]) == sizes
+        if call[:3] == (op, device, dtype) and without_batch(call.sizes) == sizes
     }
     return bool(names) and "reference" not in names

@@ -1,11 +1,14 @@
-"""Timing a call on either kind of device."""
+"""Timing calls on either kind of device."""
 
+import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 import torch
 
 Call = Callable[[], object]
+
+_SECONDS_A_SAMPLE = 0.01
 
 
 def seconds(call: Call, device: torch.device, repeats: int = 1) -> float:
@@ -24,3 +27,24 @@ def seconds(call: Call, device: torch.device, repeats: int = 1) -> float:
     end.record(stream)
     end.synchronize()
     return start.elapsed_time(end) / 1e3 / repeats
+
+
+def in_turn(
+    calls: Mapping[str, Call], device: torch.device, budget: float, least_rounds: int = 5, lost_at: float = math.inf
+) -> dict[str, list[float]]:
+    """Each call's seconds in every round. They alternate for about `budget` seconds, so that they share any drift.
+
+    One that starts `lost_at` times slower than the fastest is timed only once.
+    """
+    for call in calls.values():
+        call()
+    rough = {name: seconds(call, device) for name, call in calls.items()}
+    close = [name for name in calls if rough[name] < lost_at * min(rough.values())]
+    repeats = {name: min(max(int(_SECONDS_A_SAMPLE / rough[name]), 1), 50) for name in close}
+    rounds = min(max(int(budget / sum(rough[name] * repeats[name] for name in close)), least_rounds), 40)
+    samples = {name: [] if name in close else [rough[name]] for name in calls}
+    for name in close * rounds:
+        if rough[name] < 0.2:  # let the last contender's threads stop spinning, and its data leave the cache
+            seconds(calls[name], device, repeats[name])
+        samples[name].append(seconds(calls[name], device, repeats[name]))
+    return samples

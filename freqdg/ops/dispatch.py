@@ -1,9 +1,9 @@
 """Which back end serves a call.
 
 A back end of an op is a module with `forward` and `backward`, or with a function named after an op that has no
-backward. The accelerated ones add `declines`, which returns the reason that they cannot serve the given arguments, or
-None, and may add `is_slow`, which only `auto` asks. On a CPU `auto` takes the first that is left; on a GPU that one
-has to earn the call first (`choice.py`).
+backward. The accelerated ones may add `declines`, which returns the reason that they cannot serve the given arguments,
+or None, and `is_slow`, which only `auto` asks. On a CPU `auto` takes the first that is left; on a GPU that one has to
+earn the call first (`choice.py`).
 """
 
 import os
@@ -23,6 +23,7 @@ from torch import Tensor
 from freqdg.errors import BackendError
 from freqdg.ops import choice
 from freqdg.ops.native import engine
+from freqdg.ops.record import Op
 
 BACKENDS = ("auto", "reference", "native", "triton")
 KERNEL_DTYPES = frozenset({torch.float32, torch.bfloat16, torch.float16, torch.complex64, torch.complex32})
@@ -110,7 +111,18 @@ def _triton_declines(device: torch.device) -> str | None:
     return None
 
 
-def _declines(name: str, module: str, arguments: tuple[Any, ...]) -> str | None:
+def kernels_for(op: Op, device: torch.device) -> list[str]:
+    """The accelerated back ends that have the op on this kind of device, fastest first."""
+    names = _FASTEST_FIRST.get(device.type, ())
+    return [name for name in names if name != "native" or device.type == "cpu" or op.native_cuda]
+
+
+def _ask(name: str, op: Op, question: str, arguments: tuple[Any, ...]) -> Any:
+    answer = getattr(implementation(name, op.module), question, None)
+    return answer and answer(*op.for_back_end(arguments))
+
+
+def _declines(name: str, op: Op, arguments: tuple[Any, ...]) -> str | None:
     first: Tensor = arguments[0]
     if first.dtype not in KERNEL_DTYPES:
         return f"it has no {first.dtype} kernel"
@@ -118,36 +130,34 @@ def _declines(name: str, module: str, arguments: tuple[Any, ...]) -> str | None:
         reason = engine.unavailable()
     elif name == "native" and not first.is_cuda:
         reason = f"it needs CPU or CUDA tensors, and these are on {first.device}"
+    elif name == "native" and not op.native_cuda:
+        reason = "it has no CUDA kernel for this op; use auto or triton"
     else:  # the CUDA solver sits between Triton's products
         reason = _triton_declines(first.device)
-    return reason or implementation(name, module).declines(*arguments)
+    return reason or _ask(name, op, "declines", arguments)
 
 
-def _candidates(module: str, arguments: tuple[Any, ...]) -> Iterator[str]:
-    for name in _FASTEST_FIRST.get(arguments[0].device.type, ()):
-        if _declines(name, module, arguments) is None:
-            is_slow = getattr(implementation(name, module), "is_slow", None)
-            if not (is_slow and is_slow(*arguments)):
-                yield name
+def _candidates(op: Op, arguments: tuple[Any, ...]) -> Iterator[str]:
+    for name in kernels_for(op, arguments[0].device):
+        if not (_declines(name, op, arguments) or _ask(name, op, "is_slow", arguments)):
+            yield name
 
 
-def _automatic(op: str, module: str, arguments: tuple[Any, ...], waits: bool) -> str:
+def _automatic(op: Op, arguments: tuple[Any, ...], waits: bool) -> str:
     if arguments[0].device.type not in _TRUSTED:
-        return choice.earned(op, arguments, _candidates(module, arguments), waits)
+        return choice.earned(op, arguments, _candidates(op, arguments), waits)
     if engine.unavailable():
         engine.warn_unaccelerated()
-    return next(_candidates(module, arguments), "reference")
+    return next(_candidates(op, arguments), "reference")
 
 
-def select(op: str, module: str, name: str, arguments: tuple[Any, ...], waits: bool = False) -> str:
-    """Resolve `name` for a call, from the forward's `arguments`. Their values play no part.
-
-    `waits` says that the reference would wait for the GPU.
-    """
+def select(op: Op, name: str, arguments: tuple[Any, ...], backward: bool = False) -> str:
+    """Resolve `name` for a call, from the forward's `arguments`. Their values play no part."""
+    called = op.name + "_backward" * backward
     if _checked(name, "the back end") == "auto":
-        name = _automatic(op.removesuffix("_backward"), module, arguments, waits)
-    elif name != "reference" and (reason := _declines(name, module, arguments)):
-        raise BackendError(f"{op}: the {name} back end cannot serve this call: {reason}")
+        name = _automatic(op, arguments, op.waits and not backward)
+    elif name != "reference" and (reason := _declines(name, op, arguments)):
+        raise BackendError(f"{called}: the {name} back end cannot serve this call: {reason}")
     for observer in _observers if _choice.observed else ():
-        observer(op, name, arguments)
+        observer(called, name, arguments)
     return name

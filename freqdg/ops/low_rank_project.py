@@ -1,14 +1,16 @@
 """The truncated SVD of a batch of matrices."""
 
 import math
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
+from freqdg.kernels.definitions import wide_dtype
 from freqdg.ops import dispatch
 from freqdg.ops.checks import COMPLEX, REAL, as_integer, check_tensor
-from freqdg.ops.reference.low_rank_project import wide_dtype
-from freqdg.ops.registration import Layouts, Signature, register
+from freqdg.ops.record import Case, Layouts, Op
+from freqdg.ops.registration import register
 
 
 def _describe(x: Tensor, rank: int) -> Layouts:
@@ -17,20 +19,6 @@ def _describe(x: Tensor, rank: int) -> Layouts:
         raise ValueError(f"x is {list(x.shape)} and rank {rank}; they must be [batch, m, n] with 0 < rank < n <= m")
     batch, _, n = x.shape
     return [(x.shape, x.dtype), ((batch, n, n), wide_dtype(x)), ((batch, n), torch.float64)]
-
-
-_op = register(
-    Signature(
-        "low_rank_project",
-        "low_rank_project",
-        ("x",),
-        ("out", "vectors", "values"),
-        _describe,
-        ("int rank",),
-        slice(1, 3),
-        waits=True,
-    )
-)
 
 
 def low_rank_project(x: Tensor, rank: int) -> Tensor:
@@ -52,3 +40,50 @@ def low_rank_project(x: Tensor, rank: int) -> Tensor:
     if x.ndim == 3:
         return _op(x, rank, dispatch.requested())[0]
     return _op(x.reshape(math.prod(x.shape[:-2]), m, n), rank, dispatch.requested())[0].view(x.shape)
+
+
+def plain(x: Tensor, rank: int, eigh: Callable[[Tensor], Tensor] = lambda gram: torch.linalg.eigh(gram)[1]) -> Tensor:
+    """The Gram matrix's eigenvectors, which are quicker than `torch.linalg.svd`."""
+    wide = x.to(torch.promote_types(x.dtype, torch.float32))
+    if x.shape[-2] < x.shape[-1]:
+        kept = eigh(wide @ wide.mH)[..., -rank:]
+        return (kept @ (kept.mH @ wide)).to(x.dtype)
+    kept = eigh(wide.mH @ wide)[..., -rank:]
+    return ((wide @ kept) @ kept.mH).to(x.dtype)
+
+
+def projection_flops(batch: int, m: int, n: int, rank: int, is_complex: bool) -> tuple[float, float]:
+    each, thin = batch * (4 if is_complex else 1), 2 * m * n * rank
+    return each * (m * n * n + 9 * n**3 + 2 * thin), each * 6 * thin
+
+
+def with_gap(x: Tensor, rank: int) -> Tensor:
+    """Accuracy is promised where the cut has a gap."""
+    return x.lerp(plain(x, rank), 0.1)
+
+
+def _condition(case: Case, tensors: list[Tensor], _: torch.Generator) -> list[Tensor]:
+    return [with_gap(tensors[0], case.options["rank"])]
+
+
+_op = register(
+    Op(
+        name="low_rank_project",
+        module="low_rank_project",
+        inputs=("x",),
+        options={"rank": int},
+        outputs=("out", "vectors", "values"),
+        kept=("vectors", "values"),
+        describe=_describe,
+        flops=lambda x, rank: projection_flops(x.shape[0], x.shape[1], x.shape[2], rank, x.is_complex()),
+        waits=True,
+        native_cuda=True,
+        function=low_rank_project,
+        plain=plain,
+        examples=((((16, 196, 32),), {"rank": 8}),),
+        takes_complex=True,
+        condition=_condition,
+        tolerances=(1e-4, 1e-3),
+        deciding=("rank",),
+    )
+)

@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
@@ -13,12 +13,12 @@ import torch
 
 from freqdg.errors import is_out_of_memory
 from freqdg.ops import dispatch, verdicts
-from freqdg.ops.clock import seconds
-from freqdg.ops.verify import Case, Comparer, allows_tf32, results
+from freqdg.ops.clock import in_turn
+from freqdg.ops.record import Case, Op, allows_tf32
+from freqdg.ops.verify import Comparer, Route, Through, results
 
 # A probe's inputs and output have about this many elements each: enough to fill a GPU, and little of its memory.
 ELEMENTS, _MOST_SAMPLES = 1 << 22, 4096
-_SECONDS_A_ROUND, _ROUNDS = 0.01, 3
 
 _found: dict[tuple[torch.device, str], Any] = {}
 _reported: set[tuple[str, str]] = set()
@@ -57,7 +57,7 @@ def _fault(case: Case, kernel: str, device: torch.device) -> str:
     """Empty if there is none."""
     comparer = Comparer.of(case, device, in_float64=False)
     try:
-        comparison = comparer.compare(kernel)
+        comparison = comparer.compare(Through(kernel, case))
     except Exception as error:  # compilers and drivers raise all kinds
         if _is_transient(error):
             raise
@@ -65,38 +65,29 @@ def _fault(case: Case, kernel: str, device: torch.device) -> str:
     return "" if comparison.passed else f"is wrong, with {comparison}"
 
 
-def times(case: Case, backends: list[str], device: torch.device) -> dict[str, float]:
-    """Forward and backward. The back ends take turns, and each keeps its best, since other work can only add."""
+def times(case: Case, routes: Mapping[str, Route], device: torch.device) -> dict[str, float]:
+    """Forward and backward. Each route keeps its best, since other work can only add."""
     inputs, grad = case.inputs(device), case.gradient(device)
-    calls = {name: partial(results, case, name, inputs, grad) for name in backends}
-    for call in calls.values():
-        call()
-    best = {name: seconds(call, device) for name, call in calls.items()}
-    for name in backends * _ROUNDS:
-        if best[name] < 4 * min(best.values()):  # one that far behind has lost
-            repeats = min(math.ceil(_SECONDS_A_ROUND / best[name]), 10)
-            best[name] = min(best[name], seconds(calls[name], device, repeats))
-    return best
+    calls = {name: partial(results, route, inputs, grad) for name, route in routes.items()}
+    return {name: min(samples) for name, samples in in_turn(calls, device, 0, least_rounds=3, lost_at=4).items()}
 
 
 class Probe:
     """The verdicts on a call's op, device, dtype and shape. Each is reached once, and holds for every batch size."""
 
-    def __init__(self, op: str, arguments: tuple[Any, ...], may_run: bool) -> None:
-        self.case = Case.observed(op, arguments).with_batch(1)
+    def __init__(self, op: Op, arguments: tuple[Any, ...], may_run: bool) -> None:
+        self.case = case = Case.observed(op, arguments).with_batch(1)
         self.device, self.batch, self.may_run = arguments[0].device, len(arguments[0]), may_run
-        rank = f", rank {self.case.option}" * (op == "low_rank_project")
-        self.label = f"{op} {' '.join(str(list(shape)) for shape in self.case.shapes)}{rank}, {self.case.dtype}"
-        data = self.case.shapes[: len(self.case.shapes) - self.case.has_parameter]
-        samples = ELEMENTS // max(map(math.prod, (*data, self.case.output_shape)))
+        self.label = f"{op.name} {' '.join(str(list(shape)) for shape in case.shapes)}{case.deciding}, {case.dtype}"
+        data = [shape for name, shape in zip(op.inputs, case.shapes, strict=True) if name not in op.shared]
+        samples = ELEMENTS // int(max(map(math.prod, (*data, op.describe(*arguments)[0][0][1:]))))
         self.full = 1 << (min(max(samples, 2), _MOST_SAMPLES).bit_length() - 1)
 
     def is_right(self, kernel: str) -> bool:
         def judge() -> str:  # on an odd batch, which fills no tile
             case = self.case.with_batch(max(self.full - 1, 2))
             fault = _fault(case, kernel, self.device)
-            # Negative entries take another branch. A feature of one number has no gradient for it to get wrong.
-            if not fault and case.is_bilinear and case.shapes[0][1] * case.shapes[1][1] > 1:
+            if not fault and case.record.has_signed_path(case.shapes):
                 return _fault(replace(case, signed=True), kernel, self.device)
             return fault
 
@@ -112,7 +103,8 @@ class Probe:
         backends = ["reference", *kernels]
 
         def judge() -> list[dict[str, float]]:
-            return [times(self.case.with_batch(batch), backends, self.device) for batch in (1, self.full)]
+            cases = (self.case.with_batch(batch) for batch in (1, self.full))
+            return [times(case, {name: Through(name, case) for name in backends}, self.device) for case in cases]
 
         if not kernels or (timed := self._verdict(" or ".join(backends), judge)) is None:
             return "reference"
@@ -131,15 +123,19 @@ class Probe:
             if self.device.type == "cuda":  # the caller's work must not be timed, nor its errors blamed on a kernel
                 torch.cuda.synchronize(self.device)
             with verdicts.exclusive(*key):
-                if (verdict := verdicts.read(*key)) is None:  # unless this waited for another process's probe
-                    try:
-                        verdict = _apart(judge, self.device)
-                    except Exception as error:
-                        self._warn("probe", f"its kernels could not be tried ({summary(error)})")
-                    else:
-                        verdicts.write(*key, verdict)
-                        report(verdict)
+                verdict = verdicts.read(*key)  # this may have waited for another process's probe
+                verdict = self._reach(key[1], judge, report) if verdict is None else verdict
         _found[key] = verdict
+        return verdict
+
+    def _reach(self, question: str, judge: Callable[[], Any], report: Callable[[Any], None]) -> Any:
+        try:
+            verdict = _apart(judge, self.device)
+        except Exception as error:
+            self._warn("probe", f"its kernels could not be tried ({summary(error)})")
+            return None
+        verdicts.write(self.device, question, verdict)
+        report(verdict)
         return verdict
 
     def _warn(self, subject: str, reason: str) -> None:

@@ -1,41 +1,18 @@
-"""Registers an op and its fused backward with PyTorch: kernels, fakes, autograd to any order, and vmap."""
+"""Registers an op and its fused backward with PyTorch: kernels, fakes, autograd to any order, vmap, FLOPs."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from freqdg.errors import BackendError
-from freqdg.ops import choice, dispatch
+from freqdg.ops import choice, dispatch, flops
 from freqdg.ops.checks import check_matches
+from freqdg.ops.record import OPS, Op
 from freqdg.ops.reference.pieces import is_transformed
 
 _library = torch.library.Library("freqdg", "DEF")
-
-Layouts = list[tuple[Sequence[int], torch.dtype]]
-
-
-@dataclass(frozen=True)
-class Signature:
-    """Describes the pair
-
-    freqdg::NAME(*inputs, option, backend) -> outputs
-    freqdg::NAME_backward(grad, *inputs, *kept, option, needs, backend) -> one gradient per input
-
-    Only the first output is differentiable. A gradient that `needs` leaves out comes back empty.
-    """
-
-    name: str
-    module: str  # the file that holds it in each back end's package
-    inputs: tuple[str, ...]
-    outputs: tuple[str, ...]
-    describe: Callable[..., Layouts]  # checks (*inputs, option), and gives the outputs' shapes and dtypes
-    option: tuple[str, ...] = ()  # as in a schema: "int rank"
-    kept: slice = field(default_factory=lambda: slice(0))  # the outputs that the backward reads
-    shared: str | None = None  # the input that has no batch axis; every other tensor's is axis 0
-    waits: bool = False  # the reference's forward waits for the GPU, so no CUDA graph can hold it
 
 
 def _as_tuple(outputs: Tensor | Sequence[Tensor]) -> tuple[Tensor, ...]:
@@ -82,19 +59,19 @@ def _with_autograd(op: Any, setup: Callable[..., None], vjp: Callable[..., Any],
     return call
 
 
-def _register_vmap(op: Any, shared: int | None, sums_over_batch: Callable[..., bool]) -> None:
-    """The mapped axis joins the batch, unless the shared input or its gradient differs along it."""
+def _register_vmap(op: Any, shared: list[int], sums_over_batch: Callable[..., bool]) -> None:
+    """The mapped axis joins the batch, unless a shared input or its gradient differs along it."""
 
     def rule(info: Any, dims: tuple[int | None, ...], *arguments: Any) -> tuple[Any, Any]:
         size = info.batch_size
         pairs = list(zip(arguments, dims, strict=True))
-        if shared is not None and (dims[shared] is not None or sums_over_batch(*arguments)):
+        if any(dims[i] is not None for i in shared) or sums_over_batch(*arguments):
             calls = [op(*(x if dim is None else x.select(dim, i) for x, dim in pairs)) for i in range(size)]
             outputs = [torch.stack(parts) for parts in zip(*map(_as_tuple, calls), strict=True)]
         else:
             merged = list(arguments)
             for i, (x, dim) in enumerate(pairs):
-                if isinstance(x, Tensor) and i != shared:
+                if isinstance(x, Tensor) and i not in shared:
                     merged[i] = (x.expand(size, *x.shape) if dim is None else x.movedim(dim, 0)).flatten(0, 1)
             outputs = [out.unflatten(0, (size, len(out) // max(size, 1))) for out in _as_tuple(op(*merged))]
         return _as_result(outputs), _as_result([0] * len(outputs))
@@ -119,10 +96,10 @@ def _dense(x: Tensor) -> Tensor:
     return x.clone() if x.is_cuda and x.data_ptr() % 16 else x
 
 
-def _run(signature: Signature, backend: str, name: str, arguments: Sequence[Any]) -> Any:
-    function = getattr(dispatch.implementation(backend, signature.module), name)
+def _run(op: Op, backend: str, name: str, arguments: Sequence[Any]) -> Any:
+    function = getattr(dispatch.implementation(backend, op.module), name)
     if backend != "reference":
-        return function(*(_dense(x) if isinstance(x, Tensor) else x for x in arguments))
+        return function(*[_dense(x) if isinstance(x, Tensor) else x for x in arguments])
     # Under a dispatch mode (a FLOP counter, compiled code's first run) PyTorch ignores lazy conjugation inside a
     # kernel. The reference needs it back, and needs autocast off.
     keys, exclude = torch._C.DispatchKey, torch._C._SetExcludeDispatchKeyGuard
@@ -130,18 +107,41 @@ def _run(signature: Signature, backend: str, name: str, arguments: Sequence[Any]
         return function(*arguments)
 
 
-def _register_backward(signature: Signature) -> Callable[..., Any]:
-    count, kept_names = len(signature.inputs), signature.outputs[signature.kept]
-    tensor_count = 1 + count + len(kept_names)
+def run_forward(op: Op, backend: str, arguments: Sequence[Any]) -> tuple[Tensor, ...]:
+    return _as_tuple(_run(op, backend, "forward" if op.has_backward else op.name, op.for_back_end(arguments)))
+
+
+def run_backward(op: Op, backend: str, arguments: Sequence[Any], needs: list[bool]) -> Sequence[Tensor | None]:
+    """`arguments` are the backward's, up to the options."""
+    given = (*op.for_back_end(arguments, first=1), needs + [False] * op.lacks_last)
+    return _run(op, backend, "backward", given)[: len(op.inputs)]
+
+
+def _options(op: Op) -> list[str]:
+    return [f"{kind.__name__} {name}" for name, kind in op.options.items()]
+
+
+def _flops(op: Op, forward: Sequence[Any]) -> tuple[float, float]:
+    return op.flops(*forward) if all(x.numel() for x in forward[: len(op.inputs)]) else (0, 0)
+
+
+def _register_backward(op: Op) -> Callable[..., Any]:
+    count = len(op.inputs)
+    tensor_count = 1 + count + len(op.kept)
+
+    def of_forward(arguments: tuple[Any, ...]) -> tuple[Any, ...]:
+        return *arguments[1 : 1 + count], *arguments[tensor_count:-2]
+
+    def needed(arguments: tuple[Any, ...]) -> list[bool]:
+        return [bool(arguments[-2] >> i & 1) for i in range(count)]
 
     def check(arguments: tuple[Any, ...]) -> tuple[tuple[Any, ...], list[bool]]:
-        """The forward's arguments, and which gradients are needed."""
-        forward = (*arguments[1 : 1 + count], *arguments[tensor_count:-2])
-        layouts, device = signature.describe(*forward), forward[0].device
+        forward = of_forward(arguments)
+        layouts, device = op.describe(*forward), forward[0].device
         check_matches("grad", arguments[0], *layouts[0], device)
-        for name, x, layout in zip(kept_names, arguments[1 + count :], layouts[signature.kept], strict=False):
-            check_matches(name, x, *layout, device)
-        return forward, [bool(arguments[-2] >> i & 1) for i in range(count)]
+        for index, x in zip(op.kept_indices, arguments[1 + count :], strict=False):
+            check_matches(op.outputs[index], x, *layouts[index], device)
+        return forward, needed(arguments)
 
     def blank(forward: tuple[Any, ...], needs: list[bool], make: Callable[..., Tensor]) -> Any:
         return _as_result([make(x, x.shape if need else 0) for x, need in zip(forward, needs, strict=False)])
@@ -150,26 +150,25 @@ def _register_backward(signature: Signature) -> Callable[..., Any]:
         forward, needs = check(arguments)
         if not any(needs) or any(x.numel() == 0 for x in forward[:count]):
             return blank(forward, needs, Tensor.new_zeros)
-        backend = dispatch.select(f"{signature.name}_backward", signature.module, arguments[-1], forward)
-        grads = _run(signature, backend, "backward", (*arguments[:-2], needs))
+        grads = run_backward(op, dispatch.select(op, arguments[-1], forward, backward=True), arguments[:-2], needs)
         return _as_result([forward[i].new_empty(0) if g is None else g.contiguous() for i, g in enumerate(grads)])
 
-    tensors = [f"Tensor {name}" for name in ("grad", *signature.inputs, *kept_names)]
-    schema = [*tensors, *signature.option, "int needs", "str backend"]
-    op = _define(f"{signature.name}_backward", schema, count, kernel, lambda *a: blank(*check(a), Tensor.new_empty))
+    tensors = [f"Tensor {name}" for name in ("grad", *op.inputs, *op.kept)]
+    schema = [*tensors, *_options(op), "int needs", "str backend"]
+    defined = _define(f"{op.name}_backward", schema, count, kernel, lambda *a: blank(*check(a), Tensor.new_empty))
+    flops.count(defined, lambda *arguments: _flops(op, of_forward(arguments))[1])
 
     # Higher derivatives differentiate the reference's backward.
     def setup(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
         ctx.save_for_backward(*inputs[:tensor_count])
         ctx.save_for_forward(*inputs[:tensor_count])
-        ctx.option, ctx.needs = inputs[tensor_count:-2], [bool(inputs[-2] >> i & 1) for i in range(count)]
+        ctx.options, ctx.needs = inputs[tensor_count:-2], needed(inputs)
 
     def pullback(ctx: Any) -> Any:
         saved = ctx.saved_tensors
 
         def plain(*variables: Tensor) -> tuple[Tensor, ...]:
-            arguments = (*variables, *saved[1 + count :], *ctx.option, ctx.needs)
-            grads = _run(signature, "reference", "backward", arguments)
+            grads = run_backward(op, "reference", (*variables, *saved[1 + count :], *ctx.options), ctx.needs)
             return tuple(variables[1 + i].new_empty(0) if g is None else g for i, g in enumerate(grads))
 
         return torch.func.vjp(plain, *saved[: 1 + count])
@@ -181,89 +180,88 @@ def _register_backward(signature: Signature) -> Callable[..., Any]:
         grads, linear = pullback(ctx)
         return _as_result(_transposed(linear, grads, tangents[: 1 + count]))
 
-    if signature.shared is None:
-        _register_vmap(op, None, lambda *_: False)
-    else:
-        shared = signature.inputs.index(signature.shared)
-        _register_vmap(op, 1 + shared, lambda *arguments: bool(arguments[-2] >> shared & 1))
-    return _with_autograd(op, setup, vjp, jvp)
+    shared = [op.inputs.index(name) for name in op.shared]
+    _register_vmap(defined, [1 + i for i in shared], lambda *arguments: any(needed(arguments)[i] for i in shared))
+    return _with_autograd(defined, setup, vjp, jvp)
 
 
-def _register_forward(signature: Signature, function: str, suffix: str = "") -> Any:
-    """`function` is its name in each back end. With a `suffix` it is a twin, for calls that a kernel will serve."""
-    count = len(signature.inputs)
+def _register_forward(op: Op, suffix: str = "") -> Any:
+    """With a `suffix` it is a twin, for calls that a kernel will serve."""
+    count = len(op.inputs)
 
     def fake(*arguments: Any) -> Any:
-        layouts = signature.describe(*arguments[:-1])
+        layouts = op.describe(*arguments[:-1])
         return _as_result([arguments[0].new_empty(shape, dtype=dtype) for shape, dtype in layouts])
 
     def kernel(*arguments: Any) -> Any:
-        layouts = signature.describe(*arguments[:-1])
+        layouts = op.describe(*arguments[:-1])
         if any(x.numel() == 0 for x in arguments[:count]):
             return _as_result([arguments[0].new_zeros(shape, dtype=dtype) for shape, dtype in layouts])
-        backend = dispatch.select(signature.name, signature.module, arguments[-1], arguments[:-1], signature.waits)
-        return _as_result([out.contiguous() for out in _as_tuple(_run(signature, backend, function, arguments[:-1]))])
+        backend = dispatch.select(op, arguments[-1], arguments[:-1])
+        return _as_result([out.contiguous() for out in run_forward(op, backend, arguments[:-1])])
 
-    schema = [*(f"Tensor {name}" for name in signature.inputs), *signature.option, "str backend"]
-    capturable = bool(suffix) or not signature.waits
-    return _define(signature.name + suffix, schema, len(signature.outputs), kernel, fake, capturable)
+    schema = [*(f"Tensor {name}" for name in op.inputs), *_options(op), "str backend"]
+    defined = _define(op.name + suffix, schema, len(op.outputs), kernel, fake, bool(suffix) or not op.waits)
+    flops.count(defined, lambda *arguments: _flops(op, arguments[:-1])[0])
+    return defined
 
 
-def register_without_backward(signature: Signature) -> Callable[..., Any]:
-    """As `register`, for an op that is rarely differentiated. When it is, autograd runs through the reference."""
-    op, count = _register_forward(signature, signature.name), len(signature.inputs)
-    reference = getattr(dispatch.implementation("reference", signature.module), signature.name)
+def _register_without_backward(op: Op) -> Callable[..., Any]:
+    defined, count = _register_forward(op), len(op.inputs)
+    reference = getattr(dispatch.implementation("reference", op.module), op.name)
 
     def call(*arguments: Any) -> Any:
         needs_gradient = torch.is_grad_enabled() and any(x.requires_grad for x in arguments[:count])
         if not needs_gradient and (torch.compiler.is_compiling() or not is_transformed()):
-            return _call(op, arguments)
-        signature.describe(*arguments[:-1])
+            return _call(defined, arguments)
+        op.describe(*arguments[:-1])
         if arguments[-1] not in ("auto", "reference"):
-            raise BackendError(
-                f"{signature.name}: the {arguments[-1]} back end cannot serve this call: it has no derivative"
-            )
+            raise BackendError(f"{op.name}: the {arguments[-1]} back end cannot serve this call: it has no derivative")
         return reference(*arguments[:-1])
 
     return call
 
 
-def register(signature: Signature) -> Callable[..., Any]:
-    """Returns a function that calls the forward op: (*inputs, option, backend) -> outputs."""
-    count = len(signature.inputs)
-    backward = _register_backward(signature)
+def _register_with_backward(op: Op) -> Callable[..., Any]:
+    count, name = len(op.inputs), op.name
+    backward = _register_backward(op)
 
     def setup(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
         outputs = _as_tuple(output)
+        saved = (*inputs[:count], *[outputs[i] for i in op.kept_indices])
         ctx.mark_non_differentiable(*outputs[1:])
-        ctx.save_for_backward(*inputs[:count], *outputs[signature.kept])
-        ctx.save_for_forward(*inputs[:count], *outputs[signature.kept])
-        ctx.option, ctx.backend = inputs[count:-1], inputs[-1]
+        ctx.set_materialize_grads(False)  # or each of those would get a gradient of zeros
+        ctx.save_for_backward(*saved)
+        ctx.save_for_forward(*saved)
+        ctx.options, ctx.backend = inputs[count:-1], inputs[-1]
         ctx.out_shape, ctx.out_dtype = outputs[0].shape, outputs[0].dtype
 
-    def vjp(ctx: Any, grad: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
+    def vjp(ctx: Any, grad: Tensor | None, *_: None) -> tuple[Tensor | None, ...]:
+        if grad is None:
+            return (None,) * (count + len(op.options) + 1)
         saved, needs = ctx.saved_tensors, ctx.needs_input_grad[:count]
         bits = sum(need << i for i, need in enumerate(needs))
-        grads = backward(grad, *saved[:count], *(x.detach() for x in saved[count:]), *ctx.option, bits, ctx.backend)
+        grads = backward(grad, *saved[:count], *(x.detach() for x in saved[count:]), *ctx.options, bits, ctx.backend)
         wanted = [g if need else None for g, need in zip(_as_tuple(grads), needs, strict=True)]
-        return (*wanted, *[None] * (len(signature.option) + 1))
+        return (*wanted, *[None] * (len(op.options) + 1))
 
-    def jvp(ctx: Any, *tangents: Tensor) -> Any:
+    def jvp(ctx: Any, *tangents: Tensor | None) -> Any:
         saved = ctx.saved_tensors
 
-        def plain(grad: Tensor) -> tuple[Tensor, ...]:
-            return tuple(_run(signature, "reference", "backward", (grad, *saved, *ctx.option, [True] * count)))
+        def plain(grad: Tensor) -> tuple[Tensor | None, ...]:
+            return tuple(run_backward(op, "reference", (grad, *saved, *ctx.options), [True] * count))
 
-        tangent = _transposed(plain, saved[0].new_zeros(ctx.out_shape, dtype=ctx.out_dtype), tangents[:count])
-        return _as_result([tangent, *[None] * (len(signature.outputs) - 1)])
+        given = tuple(torch.zeros_like(x) if t is None else t for x, t in zip(saved, tangents[:count], strict=False))
+        tangent = _transposed(plain, saved[0].new_zeros(ctx.out_shape, dtype=ctx.out_dtype), given)
+        return _as_result([tangent, *[None] * (len(op.outputs) - 1)])
 
     def forward(suffix: str) -> Callable[..., Any]:
-        op = _register_forward(signature, "forward", suffix)
-        _register_vmap(op, signature.inputs.index(signature.shared) if signature.shared else None, lambda *_: False)
-        return _with_autograd(op, setup, vjp, jvp)
+        defined = _register_forward(op, suffix)
+        _register_vmap(defined, [op.inputs.index(name) for name in op.shared], lambda *_: False)
+        return _with_autograd(defined, setup, vjp, jvp)
 
     usual = forward("")
-    if not signature.waits:
+    if not op.waits:
         return usual
     capturable = forward("_capturable")
 
@@ -271,8 +269,14 @@ def register(signature: Signature) -> Callable[..., Any]:
         if torch.compiler.is_dynamo_compiling():
             from freqdg.ops.tracing import takes_a_kernel
 
-            if takes_a_kernel(signature.name, arguments[:-1], arguments[-1]):
+            if takes_a_kernel(name, arguments[:-1], arguments[-1]):
                 return capturable(*arguments)
         return usual(*arguments)
 
     return call
+
+
+def register(op: Op) -> Callable[..., Any]:
+    """Returns a function that calls the forward op: (*inputs, *options, backend) -> outputs."""
+    OPS[op.name] = op
+    return _register_with_backward(op) if op.has_backward else _register_without_backward(op)

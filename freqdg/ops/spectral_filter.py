@@ -8,8 +8,10 @@ from torch import Tensor
 
 from freqdg.ops import dispatch
 from freqdg.ops.checks import COMPLEX, REAL, as_integer, check_matches, check_same_device, check_tensor
+from freqdg.ops.flops import fft_flops
+from freqdg.ops.record import Layouts, Op
 from freqdg.ops.reference import working_dtype
-from freqdg.ops.registration import Layouts, Signature, register
+from freqdg.ops.registration import register
 
 # Fewer trailing channels than this would leave most lanes idle, so they are moved to the front instead.
 _FEWEST_CHANNELS = 8
@@ -22,9 +24,6 @@ def _describe(x: Tensor, mask: Tensor) -> Layouts:
     _, groups, height, width, channels = x.shape
     check_matches("mask", mask, (groups, height, width // 2 + 1, channels, 2), working_dtype(x.dtype), x.device)
     return [(x.shape, x.dtype)]
-
-
-_op = register(Signature("spectral_filter", "spectral_filter", ("x", "mask"), ("out",), _describe, shared="mask"))
 
 
 def _axes(x: Tensor, dim: Sequence[int]) -> tuple[int, int]:
@@ -97,3 +96,33 @@ def spectral_filter(x: Tensor, mask: Tensor, dim: Sequence[int] = (-2, -1)) -> T
         return _filter_adjacent(x, mask, x.ndim + first)
     x, mask = x.movedim((first, second), (-2, -1)), mask.movedim((first - 1, second - 1), (-3, -2))
     return _filter_adjacent(x, mask, x.ndim - 2).movedim((-2, -1), (first, second)).contiguous()
+
+
+def plain(x: Tensor, mask: Tensor, dim: Sequence[int] = (-2, -1)) -> Tensor:
+    spectrum = torch.fft.rfft2(x.to(mask.dtype), dim=dim) * torch.view_as_complex(mask)
+    return torch.fft.irfft2(spectrum, s=[x.shape[d] for d in dim], dim=dim).to(x.dtype)
+
+
+def filter_flops(elements: int, plane: int) -> tuple[float, float]:
+    return (2 * fft_flops(elements, plane),) * 2
+
+
+_op = register(
+    Op(
+        name="spectral_filter",
+        module="spectral_filter",
+        inputs=("x", "mask"),
+        shared=("mask",),
+        describe=_describe,
+        flops=lambda x, _: filter_flops(x.numel(), x.shape[2] * x.shape[3]),
+        function=spectral_filter,
+        plain=plain,
+        examples=(
+            (((16, 196, 384), (196, 193, 2)), {}),
+            (((16, 14, 14, 384), (14, 8, 384, 2)), {"dim": (1, 2)}),
+            (((8, 3, 224, 224), (224, 113, 2)), {}),
+        ),
+        follows_tf32=True,
+        stand_ins=lambda _: {"dim": (2, 3)},
+    )
+)

@@ -11,15 +11,15 @@ from freqdg.ops import choice
 
 @torch.compiler.assume_constant_result
 def _is_settled(op: str, device: torch.device, dtype: torch.dtype, *sizes: int) -> bool:
-    return choice.is_settled_on_kernels(op, device, dtype, sizes)
+    return choice.is_settled_on_kernels(op, device, dtype, list(sizes))
 
 
 def takes_a_kernel(op: str, arguments: tuple[Any, ...], backend: str) -> bool:
-    """Whether a kernel is sure to serve this call of an op on one tensor, whatever the batch. It never probes."""
+    """Whether a kernel is sure to serve this call, whatever the batch. It never probes."""
     x: Tensor = arguments[0]
     if backend != "auto":
         return backend != "reference" and not x.is_cpu
-    sizes = (*x.shape[1:], *arguments[1:])
+    sizes = choice.without_batch([tuple(a.shape) if isinstance(a, Tensor) else a for a in arguments])
     if not all(has_static_value(size) for size in sizes):
         return False
     return _is_settled(op, x.device, x.dtype, *[int(size) for size in sizes])

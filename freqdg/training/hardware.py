@@ -3,6 +3,7 @@
 import ctypes
 import os
 import platform
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -101,9 +102,10 @@ def autocast(device: torch.device, precision: str) -> torch.autocast:
 def device_name(device: torch.device) -> str:
     if device.type == "cuda":
         return torch.cuda.get_device_name(device)
-    info = Path("/proc/cpuinfo")
-    models = [line for line in info.read_text().splitlines() if line.startswith("model name")] if info.exists() else []
-    return models[0].partition(":")[2].strip() if models else platform.processor() or platform.machine()
+    path = Path("/proc/cpuinfo")
+    info = dict(re.findall(r"^(model name|cpu family)\s*: (.*)", path.read_text() if path.exists() else "", re.M))
+    name = info.get("model name") or platform.processor() or platform.machine()
+    return f"{name} (family {info['cpu family']})" if "cpu family" in info else name  # a virtual machine may say little
 
 
 def environment(world: World) -> dict[str, Any]:

@@ -8,7 +8,7 @@ from PIL import Image
 import freqdg
 from freqdg.cli import kernels, main
 from freqdg.ops.native import bilinear
-from freqdg.ops.verify import Case
+from freqdg.ops.record import OPS
 from tests.datasets import CLASSES, counts, write_image
 from tests.runs import arguments, result
 
@@ -68,8 +68,8 @@ def test_a_wrong_or_missing_target_lists_the_domains(data, capsys):
 
 def test_check_passes_and_fails_on_a_wrong_kernel(monkeypatch, capsys):
     assert main(["check"]) == 0
-    assert capsys.readouterr().out.count(" ok") >= 19
-    monkeypatch.setattr(kernels, "CASES", [Case("bilinear_pool", ((2, 8, 4),) * 2)])
+    assert capsys.readouterr().out.count(" ok") == 31
+    monkeypatch.setattr(kernels, "OPS", {"pool": OPS["bilinear_pool"]})
     real = bilinear.forward
     monkeypatch.setattr(bilinear, "forward", lambda *args: [1.0001 * x for x in real(*args)])
     assert main(["check", "--device", "cpu"]) == 1

@@ -26,12 +26,19 @@ class Sample:
         return [(oracles.wide(x) if double else x).to(device).requires_grad_() for x in self.make(batch)]
 
     def check(self, inputs, device="cpu", grad=None):
-        tolerances = oracles.PROJECTION_TOLERANCES if self.name == "low_rank_project" else oracles.TOLERANCES
+        tolerances = oracles.PROJECTION_TOLERANCES if "rank" in self.options else oracles.TOLERANCES
         oracles.assert_matches(self, self.oracle, inputs, device, tolerances, grad)
 
 
 def _features(n):
     return [torch.rand(n, 5, 2, 3) + 0.1, torch.rand(n, 4, 2, 3) + 0.1]
+
+
+def enhancement(features, width, rank):
+    """`down` and `up`. Weak columns leave a gap at the cut."""
+    down = torch.randn(features, width) / features**0.5
+    down[:, rank:] *= 0.2
+    return [down, torch.randn(width, features) / width**0.5]
 
 
 SAMPLES = {
@@ -42,6 +49,15 @@ SAMPLES = {
     "low_rank_real": Sample("low_rank_project", lambda n: [oracles.with_gap(n, 6, 4, 2)], 1, {"rank": 2}),
     "low_rank_complex": Sample(
         "low_rank_project", lambda n: [oracles.with_gap(n, 5, 4, 2, torch.complex64)], 1, {"rank": 2}
+    ),
+    "adaptive": Sample(
+        "adaptive_filter",
+        lambda n: [torch.randn(n, 6, 8), *enhancement(5, 3, 1), torch.randn(5, 5, 2)],
+        1,
+        {"rank": 1, "prefix": 1},
+    ),
+    "low_rank_enhance": Sample(
+        "low_rank_enhance", lambda n: [torch.randn(n, 5, 4), *enhancement(4, 3, 1)], 1, {"rank": 1, "spectral": False}
     ),
     "pool": Sample("bilinear_pool", _features, 2),
     "classify": Sample("bilinear_classify", lambda n: [*_features(n), torch.randn(3, 20), torch.randn(3)], 2),

@@ -3,7 +3,7 @@ import torch
 
 import freqdg
 from freqdg.ops import BackendError, augment
-from freqdg.ops.verify import away_from_the_cut
+from freqdg.ops.augment import away_from_the_cut
 from tests import oracles
 from tests.oracles import error, wide
 

@@ -13,8 +13,9 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 import freqdg
+from bench import cases
 from freqdg.ops import BackendError, choice, dispatch, probe, spectral_filter, verdicts
-from freqdg.ops.verify import Case
+from freqdg.ops.record import OPS, Case
 from tests import oracles
 from tests.ops import test_augment as augment
 from tests.ops.samples import SAMPLES, each_op, loss
@@ -31,7 +32,7 @@ def backends(ran):
 
 def sabotage(monkeypatch, op, function, change, backend="native"):
     """`change` alters each floating-point result of a kernel."""
-    module = dispatch.implementation(backend, "bilinear" if op.startswith("bilinear") else op)
+    module = dispatch.implementation(backend, OPS[op].module)
     real = getattr(module, function)
 
     def broken(*arguments):
@@ -85,7 +86,7 @@ def test_a_broken_augmentation_gives_way(op, probed, monkeypatch, ran):
     augment.run(op, given)
     assert backends(ran) == {"native"}
     probed.restart(keep_disk=False)
-    sabotage(monkeypatch, "augment", op, lambda x: x * 1.0001)
+    sabotage(monkeypatch, op, op, lambda x: x * 1.0001)
     with pytest.warns(RuntimeWarning, match="is wrong"):
         assert oracles.error(augment.run(op, given), augment.exact(op, given)) < 1e-5
 
@@ -280,15 +281,19 @@ def test_threads_that_meet_a_call_together_probe_it_once(probed):
         *(Case("bilinear_pool", ((1, a, p), (1, b, p))) for a, b, p in ((1, 1, 1), (1, 1, 9), (1, 5, 1), (2, 1, 1))),
         Case("bilinear_classify", ((1, 1, 1), (1, 7, 1), (1, 7))),
         *(Case("spectral_filter", ((1, h, w), (h, w // 2 + 1, 2))) for h, w in ((1, 1), (1, 2), (3, 1))),
-        *(Case("low_rank_project", ((1, m, n),), option=r) for m, n, r in ((2, 2, 1), (40, 40, 39), (500, 2, 1))),
+        *(Case("low_rank_project", ((1, m, n),), {"rank": r}) for m, n, r in ((2, 2, 1), (40, 40, 39), (500, 2, 1))),
+        *(cases.layer(1, channels, tokens) for channels, tokens in ((1, 1), (2, 9), (3, 40), (18, 9), (70, 8))),
         *(Case("amplitude_mix", ((1, 1, h, w), (1, 1, h, w), (1,), (1,))) for h, w in ((1, 1), (2, 3))),
-        *(Case("frequency_noise", ((1, 1, h, w), *[(1, h, w // 2 + 1)] * 2), option=0) for h, w in ((1, 1), (3, 4))),
+        *(
+            Case("frequency_noise", ((1, 1, h, w), *[(1, h, w // 2 + 1)] * 2), {"radius": 0})
+            for h, w in ((1, 1), (3, 4))
+        ),
     ],
     ids=lambda case: f"{case.op} {case.shapes[:2]}",
 )
 def test_a_degenerate_shape_raises_no_false_alarm(case, dtype, monkeypatch, ran):
     monkeypatch.setattr(probe, "ELEMENTS", 1 << 18)
-    case = Case(case.op, case.shapes, dtype, case.option)
+    case = Case(case.op, case.shapes, case.options, dtype)
     case(*case.inputs("cpu"))
     assert backends(ran) == {"native"}
 

@@ -10,6 +10,7 @@ import torch
 import freqdg
 from freqdg.ops import BackendError, dispatch, low_rank_project, spectral_filter
 from freqdg.ops.native import engine
+from freqdg.ops.record import OPS
 from tests.ops.samples import SAMPLES, each_op, loss
 
 
@@ -32,7 +33,7 @@ def test_no_kernel_hands_its_work_to_the_reference(target, sample, monkeypatch):
     def forbidden(*_):
         raise RuntimeError("the reference ran")
 
-    for module in ("spectral_filter", "low_rank_project", "bilinear"):
+    for module in {op.module for op in OPS.values() if op.has_backward}:
         reference = dispatch.implementation("reference", module)
         for function in (reference.forward, reference.backward):  # the code, so that imported names are caught too
             monkeypatch.setattr(function, "__code__", forbidden.__code__)

@@ -1,6 +1,9 @@
 """The ops under PyTorch's own machinery."""
 
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import pytest
 import torch
@@ -8,8 +11,9 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 import freqdg
+from freqdg.ops.record import OPS as RECORDS
 from tests.ops.samples import SAMPLES, each_op, loss
-from tests.oracles import error, wide, with_gap
+from tests.oracles import error, wide
 
 OPS = torch.ops.freqdg
 
@@ -40,29 +44,59 @@ def test_a_gradient_penalty_is_right_in_every_back_end(target, sample):
     assert_close(penalty(sample, inputs), penalty(sample.oracle, [wide(x).requires_grad_() for x in inputs]))
 
 
-REGISTERED = {
-    "spectral_filter": lambda: ([torch.randn(2, 2, 5, 6, 3).transpose(0, 1), torch.randn(2, 5, 4, 3, 2)], [], slice(0)),
-    "low_rank_project": lambda: ([with_gap(2, 4, 6, 2, torch.complex64).mT], [2], slice(1, 3)),
-    "bilinear_pool": lambda: ([torch.rand(2, 4, 3).mT, torch.rand(2, 5, 4)], [1e-6], slice(2)),
-    "bilinear_classify": lambda: (
-        [torch.rand(2, 4, 3).mT, torch.rand(2, 5, 4), torch.randn(15, 2).T],
-        [1e-6],
-        slice(2),
-    ),
-}
+def test_every_op_has_a_sample_here():
+    assert {sample.name for sample in SAMPLES.values()} == {name for name, op in RECORDS.items() if op.has_backward}
 
 
-@pytest.mark.parametrize("name", REGISTERED)
+@each_op
+def test_an_ops_plain_route_computes_the_same(sample):
+    inputs = sample.inputs()[: len(RECORDS[sample.name].inputs)]
+    plain = partial(RECORDS[sample.name].plain, **sample.options)
+    assert_close([plain(*inputs), *gradients(plain, inputs)], [sample(*inputs), *gradients(sample, inputs)])
+
+
+def flops(function, inputs):
+    with FlopCounterMode(display=False) as counter:
+        out = function(*inputs)
+        forward = counter.get_total_flops()
+        torch.autograd.grad(out, inputs, out)
+    return forward, counter.get_total_flops() - forward
+
+
+@each_op
+def test_the_flop_counter_sees_both_directions_in_proportion_to_the_batch(sample):
+    empty, one, three = (flops(sample, sample.inputs(batch)) for batch in (0, 1, 3))
+    assert empty == (0, 0) and min(one) > 0 and three == pytest.approx([3 * count for count in one], abs=3)
+
+
+def test_flops_are_torchs_for_products_and_the_usual_for_transforms():
+    sample = SAMPLES["classify"]
+    assert flops(sample, sample.inputs()) == flops(sample.oracle, sample.inputs())
+    planes = [torch.ones(3, 4, 8, requires_grad=True), torch.ones(4, 5, 2, requires_grad=True)]
+    assert flops(freqdg.ops.spectral_filter, planes) == (5 * 96 * 5,) * 2
+
+
+@pytest.mark.parametrize("order", ["freqdg, torch.utils.flop_counter", "torch.utils.flop_counter, freqdg"])
+def test_the_flop_counter_may_be_imported_before_or_after(order):
+    code = f"import {order}, torch; assert torch.ops.freqdg.bilinear_pool in torch.utils.flop_counter.flop_registry"
+    subprocess.run([sys.executable, "-c", code], check=True)
+
+
+@each_op
 @pytest.mark.parametrize(
     ("backend", "device"),
     [("reference", "cpu"), ("native", "cpu"), pytest.param("auto", "cuda", marks=pytest.mark.gpu)],
 )
-def test_opcheck(name, backend, device):
-    inputs, option, kept = REGISTERED[name]()
-    inputs = [x.to(device) for x in inputs]
+def test_opcheck(sample, backend, device):
+    calls, name, record = [], sample.name, RECORDS[sample.name]
+    with freqdg.ops.dispatch.observe(lambda _, __, arguments: calls.append(arguments)):
+        sample(*sample.make(2))
+    inputs, option = calls[0][: len(record.inputs)], calls[0][len(record.inputs) :]
+    inputs = [x.mT.contiguous().mT.to(device) for x in inputs]
     outputs = getattr(OPS, name)(*inputs, *option, backend)
     outputs = outputs if isinstance(outputs, tuple) else (outputs,)
-    backward = (torch.randn_like(outputs[0]), *inputs, *outputs[kept], *option, 2 ** len(inputs) - 1, backend)
+    kept = [outputs[index] for index in record.kept_indices]
+    backward = (torch.randn_like(outputs[0]), *inputs, *kept, *option, 2 ** len(inputs) - 1, backend)
     assert set(torch.library.opcheck(getattr(OPS, f"{name}_backward"), backward).values()) == {"SUCCESS"}
     forward = (*(x.requires_grad_() for x in inputs), *option, backend)
     assert set(torch.library.opcheck(getattr(OPS, name), forward).values()) == {"SUCCESS"}
@@ -167,7 +201,7 @@ def test_per_sample_gradients_with_torch_func(sample, ran):
     assert (f"{sample.name}_backward", "native") in ran
 
 
-@pytest.mark.parametrize("name", ["plane", "low_rank_real", "pool", "classify"])
+@pytest.mark.parametrize("name", ["plane", "low_rank_real", "low_rank_enhance", "pool", "classify"])
 def test_hessians_with_torch_func(name):
     sample = SAMPLES[name]
     first, *rest = sample.make(1)

@@ -4,7 +4,7 @@ import pytest
 import torch
 from torchvision.transforms import v2
 
-from freqdg.ops.verify import away_from_the_cut
+from freqdg.ops.augment import away_from_the_cut
 from freqdg.transforms import AmplitudeMix, FrequencyNoise, StandardAugmentation
 from freqdg.transforms.frequency import draw_noise
 from tests.oracles import error

@@ -4,7 +4,7 @@ from torch import Tensor
 from freqdg.ops.native import engine, spectral_filter
 
 # The same transforms, on the same two axes.
-declines, is_slow = spectral_filter.declines, spectral_filter.is_slow
+is_slow = spectral_filter.is_slow
 
 
 def _call(images: Tensor, radius: int, *tensors: Tensor | None) -> Tensor:

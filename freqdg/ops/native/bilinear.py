@@ -1,14 +1,9 @@
-from typing import Any
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
 from freqdg.ops.native import engine
-from freqdg.ops.reference.bilinear import with_weight
-
-
-def declines(a: Tensor, *_: Any) -> str | None:
-    return engine.cpu_only(a)
 
 
 def _call(a: Tensor, b: Tensor, weight: Tensor | None, eps: float, *tensors: Tensor | None) -> None:
@@ -18,8 +13,7 @@ def _call(a: Tensor, b: Tensor, weight: Tensor | None, eps: float, *tensors: Ten
     )
 
 
-def forward(a: Tensor, b: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
-    weight, eps = with_weight(rest, 2)
+def forward(a: Tensor, b: Tensor, weight: Tensor | None, eps: float) -> tuple[Tensor, Tensor]:
     batch = a.shape[0]
     out = a.new_empty(batch, a.shape[1] * b.shape[1]) if weight is None else weight.new_empty(batch, weight.shape[0])
     inverse_norm = a.new_empty(batch, dtype=torch.float32)
@@ -27,11 +21,19 @@ def forward(a: Tensor, b: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
     return out, inverse_norm
 
 
-def backward(grad: Tensor, a: Tensor, b: Tensor, *rest: Any) -> tuple[Tensor | None, ...]:
-    weight, out, inverse_norm, eps, needs = with_weight(rest, 5)
+def backward(
+    grad: Tensor,
+    a: Tensor,
+    b: Tensor,
+    weight: Tensor | None,
+    out: Tensor,
+    inverse_norm: Tensor,
+    eps: float,
+    needs: Sequence[bool],
+) -> tuple[Tensor | None, ...]:
     a_grad = torch.empty_like(a, dtype=torch.float32) if needs[0] else None
     b_grad = torch.empty_like(b, dtype=torch.float32) if needs[1] else None
     weight_grad = torch.empty_like(weight) if weight is not None and needs[2] else None
     _call(a, b, weight, eps, grad, out, inverse_norm, a_grad, b_grad, weight_grad)
     input_grads = [None if g is None else g.to(a.dtype) for g in (a_grad, b_grad)]
-    return (*input_grads, weight_grad)[: len(needs)]
+    return *input_grads, weight_grad

@@ -55,7 +55,3 @@ def current() -> Any:
 
 def addresses(*tensors: Tensor | None) -> list[int]:
     return [0 if x is None else x.data_ptr() for x in tensors]
-
-
-def cpu_only(x: Tensor) -> str | None:
-    return None if x.is_cpu else "on CUDA it serves only low_rank_project; use auto or triton"

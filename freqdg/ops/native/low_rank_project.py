@@ -5,11 +5,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from freqdg.kernels.definitions import NOISE, TIE, wide_dtype
 from freqdg.ops.native import engine
-from freqdg.ops.reference.low_rank_project import NOISE, TIE, wide_dtype
 
 # The CPU solver is unblocked and gives a matrix one thread, so large ones are left to LAPACK.
-_LARGEST_QUICK_SIDE = 512
+LARGEST_QUICK_SIDE = 512
 
 
 @cache
@@ -28,7 +28,7 @@ def declines(x: Tensor, rank: int) -> str | None:
 
 
 def is_slow(x: Tensor, rank: int) -> bool:
-    return x.shape[2] > _LARGEST_QUICK_SIDE
+    return x.shape[2] > LARGEST_QUICK_SIDE
 
 
 def _solve_on_cuda(gram: Tensor, vectors: Tensor, values: Tensor) -> None:

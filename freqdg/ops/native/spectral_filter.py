@@ -19,28 +19,27 @@ def _is_quick(length: int) -> bool:
     return length == 1
 
 
-def declines(x: Tensor, *_: Any) -> str | None:
-    return engine.cpu_only(x)
-
-
 def is_slow(x: Tensor, *_: Any) -> bool:
     return not (_is_quick(x.shape[2]) and _is_quick(x.shape[3]))
 
 
 def _call(x: Tensor, *tensors: Tensor | None) -> None:
     engine.current().spectral_filter(
-        torch.get_num_threads(), engine.DTYPE_CODES[x.dtype], *x.shape, *engine.addresses(x, *tensors)
+        torch.get_num_threads(), engine.DTYPE_CODES[x.dtype], *x.shape, x.stride(0), *engine.addresses(x, *tensors)
     )
 
 
-def forward(x: Tensor, mask: Tensor) -> Tensor:
-    out = torch.empty_like(x)
+def forward(x: Tensor, mask: Tensor, out: Tensor | None = None) -> Tensor:
+    """With `out`, samples may lie any distance apart, the same in every tensor. So too in the backward."""
+    out = torch.empty_like(x) if out is None else out
     _call(x, None, mask, out, None)
     return out
 
 
-def backward(grad: Tensor, x: Tensor, mask: Tensor, needs: Sequence[bool]) -> tuple[Tensor | None, Tensor | None]:
-    x_grad = torch.empty_like(x) if needs[0] else None
+def backward(
+    grad: Tensor, x: Tensor, mask: Tensor, needs: Sequence[bool], out: Tensor | None = None
+) -> tuple[Tensor | None, Tensor | None]:
+    x_grad = torch.empty_like(x) if needs[0] and out is None else out
     mask_grad = torch.empty_like(mask) if needs[1] else None
     _call(x, grad, mask, x_grad, mask_grad)
     return x_grad, mask_grad

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from freqdg.kernels.definitions import clip_range
 from freqdg.ops.reference import working_dtype
 from freqdg.ops.reference.pieces import is_differentiated, pieces, placed
 from freqdg.ops.reference.spectrum import hermitian_, low_band, own_mirrors
@@ -20,12 +21,6 @@ def _parts(images: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     square = torch.addcmul(real * real, imaginary, imaginary)
     absent = (square < torch.finfo(square.dtype).tiny).to(square.dtype)
     return real + absent, imaginary, square.add_(absent).sqrt_(), absent
-
-
-def clip_range(images: Tensor) -> tuple[Tensor, Tensor]:
-    """[0, 1], widened to hold each image: its ends, as [batch, 1, 1, 1]. A plane with a NaN plays no part."""
-    low, high = images.amin((2, 3), keepdim=True), images.amax((2, 3), keepdim=True)
-    return torch.where(low < 0, low, 0).amin(1, keepdim=True), torch.where(high > 1, high, 1).amax(1, keepdim=True)
 
 
 def clipped_(result: Tensor, images: Tensor) -> Tensor:

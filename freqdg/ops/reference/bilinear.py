@@ -6,6 +6,7 @@ range. The `inverse_norm` that a forward returns is that of the scaled y, in eve
 A tile of the feature is some samples by some channels of `a`. Only one exists at a time.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -15,11 +16,6 @@ from freqdg.ops.reference import normaliser, working_dtype
 from freqdg.ops.reference.pieces import added, is_differentiated, pieces, placed
 
 _LEAST_ROWS = 64  # a tile reads all of its samples' b, which fewer channels of a would not repay
-
-
-def with_weight(rest: tuple[Any, ...], count: int) -> tuple[Any, ...]:
-    """The `count` arguments after `a` and `b`, with None for the weight that pooling lacks."""
-    return rest if len(rest) == count else (None, *rest)
 
 
 def _scaled(a: Tensor, b: Tensor, eps: float) -> tuple[Tensor, ...]:
@@ -44,12 +40,11 @@ def _weights(weight: Tensor, rows: slice, b: Tensor) -> Tensor:
     return weight.unflatten(1, (-1, b.shape[1]))[:, rows].flatten(1)
 
 
-def forward(a: Tensor, b: Tensor, *rest: Any) -> tuple[Any, Any]:
-    weight, eps = with_weight(rest, 2)
+def forward(a: Tensor, b: Tensor, weight: Tensor | None, eps: float) -> tuple[Any, Any]:
     shape = (len(a), a.shape[1] * b.shape[1] if weight is None else len(weight))
     out = inverse_norm = None
     scaled = _scaled(a, b, eps)[:3]
-    for samples, channels in _tiles(a, b, weight, is_differentiated(a, b, *rest[:-1])):
+    for samples, channels in _tiles(a, b, weight, is_differentiated(a, b, weight)):
         left, right, epsilon = (x[samples] for x in scaled)
         squares: Any = None
         unnormalised: Any = None
@@ -64,12 +59,19 @@ def forward(a: Tensor, b: Tensor, *rest: Any) -> tuple[Any, Any]:
     return out, inverse_norm
 
 
-def backward(grad: Tensor, a: Tensor, b: Tensor, *rest: Any) -> tuple[Tensor | None, ...]:
-    weight, out, inverse_norm, eps, needs = with_weight(rest, 5)
-    inputs, dtype = (a, b) if weight is None else (a, b, weight), working_dtype(a.dtype)
-    whole = is_differentiated(grad, *inputs)
+def backward(
+    grad: Tensor,
+    a: Tensor,
+    b: Tensor,
+    weight: Tensor | None,
+    out: Tensor,
+    inverse_norm: Tensor,
+    eps: float,
+    needs: Sequence[bool],
+) -> tuple[Tensor | None, ...]:
+    dtype, whole = working_dtype(a.dtype), is_differentiated(grad, a, b, weight)
     if whole:  # these two depend on the inputs
-        out, inverse_norm = forward(a.to(dtype), b.to(dtype), *inputs[2:], eps)
+        out, inverse_norm = forward(a.to(dtype), b.to(dtype), weight, eps)
     a_grad = b_grad = None
     weight_grad = weight.new_zeros(weight.shape) if weight is not None and needs[2] else None
     scaled = _scaled(a, b, eps)
@@ -100,4 +102,4 @@ def backward(grad: Tensor, a: Tensor, b: Tensor, *rest: Any) -> tuple[Tensor | N
                 right_grad = added(right_grad, m_grad.mT @ left[:, rows])
         if right_grad is not None:
             b_grad = placed(b_grad, samples, right_grad.mul_(inverse / 2).mul_(scale_b), b.shape, b.dtype)
-    return (a_grad, b_grad, weight_grad)[: len(inputs)]
+    return a_grad, b_grad, weight_grad

@@ -1,4 +1,4 @@
-"""`x` is [batch, m, n] with rank < n <= m. The result is X P, where P projects onto X^H X's leading eigenvectors."""
+"""`x` is [batch, m, n] with rank < min(m, n). The result is X P, where P projects onto X^H X's leading eigenvectors."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -6,19 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from freqdg.kernels.definitions import NOISE, TIE, wide_dtype
 from freqdg.ops.reference import normaliser
 from freqdg.ops.reference.pieces import is_differentiated, pieces, placed
 
-# Across the cut, 1 / gap becomes gap / floor^2 once the gap between two eigenvalues is below
-# floor = TIE * (the larger of the two) + NOISE * (the largest of all). It is continuous, and zero at a tie.
-TIE, NOISE = 1e-4, 1e-12
-
 # cuSOLVER's batched solver fails from about 32,000 matrices. Counting none as smaller than this keeps a piece to 4,096.
 _LEAST_ELEMENTS = 1 << 12
-
-
-def wide_dtype(x: Tensor) -> torch.dtype:
-    return torch.complex128 if x.is_complex() else torch.float64
 
 
 def _runs(x: Tensor, whole: bool = False) -> list[slice]:
@@ -50,14 +43,25 @@ def forward(x: Tensor, rank: int) -> tuple[Any, Any, Any]:
     return out, vectors, values
 
 
-def _gradient(grad: Tensor, x: Tensor, vectors: Tensor, values: Tensor, rank: int) -> Tensor:
-    """dX = G P + X dP[X^H G + G^H X]"""
+def _inverse_gaps(values: Tensor, rank: int) -> tuple[Tensor, Tensor]:
+    """Those of `scale` times x, and that scale."""
     scale = normaliser(values)
     eigenvalues = (values * scale).square()
     gaps = eigenvalues[:, None, :rank] - eigenvalues[:, rank:, None]  # [batch, dropped, kept]
     floor = TIE * eigenvalues[:, None, :rank] + NOISE * eigenvalues[:, None, :1]
-    inverse_gaps = torch.where(gaps > 0, gaps / torch.maximum(gaps, floor).square(), 0)
+    return torch.where(gaps > 0, gaps / torch.maximum(gaps, floor).square(), 0), scale
 
+
+def differentiable(x: Tensor, vectors: Tensor, values: Tensor, rank: int) -> Tensor:
+    """The forward's projection again, for autograd to run through."""
+    (inverse_gaps, scale), wide = _inverse_gaps(values, rank), x.to(vectors.dtype)
+    scaled = wide * scale[:, None]
+    return (wide @ _Projector.apply(scaled.mH @ scaled, vectors, inverse_gaps)).to(x.dtype)
+
+
+def _gradient(grad: Tensor, x: Tensor, vectors: Tensor, values: Tensor, rank: int) -> Tensor:
+    """dX = G P + X dP[X^H G + G^H X]"""
+    inverse_gaps, scale = _inverse_gaps(values, rank)
     wide, grad = x.to(vectors.dtype) * scale[:, None], grad.to(vectors.dtype)
     if is_differentiated(grad, x):
         gram, cross = wide.mH @ wide, wide.mH @ grad

@@ -15,9 +15,9 @@ def is_transformed() -> bool:
     return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
 
 
-def is_differentiated(*tensors: Tensor) -> bool:
+def is_differentiated(*tensors: Tensor | None) -> bool:
     """Then a formula must run whole, and must not branch on values."""
-    return (torch.is_grad_enabled() and any(x.requires_grad for x in tensors)) or is_transformed()
+    return (torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in tensors)) or is_transformed()
 
 
 def pieces(like: Tensor, count: int, each: int, whole: bool = False, least: int = 1) -> list[slice]:

@@ -1,0 +1,20 @@
+// Eigenvectors of a small Hermitian matrix in float64: Householder reduction, then implicit QL.
+// Complex matrices are two planes, so every inner loop is a plain multiply-add along a row.
+#pragma once
+
+#include "support/simd.h"
+
+namespace freqdg::FREQDG_ISA {
+
+// An n x n matrix whose rows are padded with zeros to `stride`, whole vectors. `im` is null if it is real.
+struct Planes {
+  double *re, *im;
+};
+
+constexpr Index eigh_stride(Index n) { return round_up(n, kLanesOf<double>) + kLanesOf<double>; }
+constexpr Index eigh_workspace(Index n) { return (n + 8) * eigh_stride(n); }
+
+// `matrix` has trace at most 1 and is destroyed. Eigenvalues come out descending, eigenvectors as columns.
+void eigh(Index n, Planes matrix, double* values, Planes vectors, double* workspace);
+
+}  // namespace freqdg::FREQDG_ISA

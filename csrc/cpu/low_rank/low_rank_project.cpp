@@ -1,0 +1,266 @@
+// The truncated SVD, one matrix per task at a time: Gram matrix and eigenvectors in float64, thin products after.
+//
+// A complex matrix is read as the real one [rows, 2 columns] that it is in memory, and a complex right-hand factor
+// as its real embedding, with 2 x 2 blocks (re, im; -im, re). Every product is then a real one.
+#include "low_rank/eigh.h"
+#include "support/convert.h"
+#include "support/gemm.h"
+
+namespace freqdg::FREQDG_ISA {
+namespace {
+
+// Rounding error in the backward grows with sigma_1 / sigma_rank. Past this ratio it runs in float64.
+constexpr double kFloatCondition = 100;
+// Sums over rows are taken in blocks, which stay in cache and keep rounding error from growing with the height.
+constexpr Index kRowBlock = 256;
+
+struct Sizes {
+  explicit Sizes(const ProjectArgs& args)
+      : n(args.columns),
+        parts(args.parts),
+        width(n * parts),
+        kept(args.rank * parts),
+        stride(round_up(width, kLanes) + kLanes),
+        thin(round_up(kept, kLanes)),
+        block(min(args.rows, kRowBlock)) {}
+
+  // Scratch in doubles. The extra vector in `stride` keeps a column from landing in one cache set.
+  Index forward() const { return (block + 2 * width + kept) * stride + block * thin + 4 * plane() + eigh_workspace(n); }
+  Index backward() const { return (2 * (block + kept) + width) * stride + (2 * block + 3 * width) * thin; }
+  Index plane() const { return n * eigh_stride(n); }
+
+  const Index n, parts, width, kept, stride, thin, block;
+};
+
+template <class T>
+T* take(double*& scratch, Index count) {
+  T* taken = reinterpret_cast<T*>(scratch);
+  scratch += count;
+  return taken;
+}
+
+// One matrix of the batch, converted to and from the working type T a block of rows at a time.
+class Matrix {
+ public:
+  Matrix(const ProjectArgs& args, const Sizes& sizes, Index index) : args_(args), s_(sizes), index_(index) {}
+
+  template <class T>
+  void get(const void* array, Index row, Index rows, T scale, T* to) const {
+    with_type(args_.dtype, [&](auto type) {
+      const auto* from = static_cast<const decltype(type)*>(array) + (index_ * args_.rows + row) * s_.width;
+      for (Index i = 0; i < rows; ++i, from += s_.width, to += s_.stride) {
+        for (Index j = 0; j < s_.width; j += kLanes) {
+          using Wide = typename VectorOf<T, kLanes * sizeof(T)>::type;
+          const Wide values = __builtin_convertvector(read(from + j, s_.width - j), Wide) * scale;
+          __builtin_memcpy(to + j, &values, sizeof values);
+        }
+      }
+    });
+  }
+
+  template <class T>
+  void put(const T* from, Index row, Index rows, T scale) const {
+    with_type(args_.dtype, [&](auto type) {
+      auto* to = static_cast<decltype(type)*>(args_.out) + (index_ * args_.rows + row) * s_.width;
+      for (Index i = 0; i < rows; ++i, from += s_.stride, to += s_.width) {
+        for (Index j = 0; j < s_.width; j += kLanes) {
+          typename VectorOf<T, kLanes * sizeof(T)>::type values;
+          __builtin_memcpy(&values, from + j, sizeof values);
+          write(to + j, __builtin_convertvector(values * scale, Floats), s_.width - j);
+        }
+      }
+    });
+  }
+
+  double* values() const { return args_.values + index_ * s_.n; }
+  double* vectors() const { return args_.vectors + index_ * s_.n * s_.width; }
+
+  // A power of two near 1 / sigma_1.
+  float scale() const {
+    int exponent = 0;
+    __builtin_frexp(values()[0], &exponent);
+    return normaliser(exponent + 127);
+  }
+
+  // The embedding of the first `count` singular vectors, [width, count * parts], padded with zeros.
+  template <class T>
+  void embed_vectors(Index count, T* to) const {
+    clear(to, s_.width * s_.stride);
+    for (Index i = 0; i < s_.n; ++i) {
+      const double* from = vectors() + i * s_.width;
+      T* row = to + i * s_.parts * s_.stride;
+      for (Index j = 0; j < count * s_.parts; ++j) row[j] = static_cast<T>(from[j]);
+      for (Index j = 0; s_.parts == 2 && j < 2 * count; j += 2) {
+        row[s_.stride + j] = -row[j + 1];
+        row[s_.stride + j + 1] = row[j];
+      }
+    }
+  }
+
+ private:
+  const ProjectArgs& args_;
+  const Sizes& s_;
+  const Index index_;
+};
+
+// to[kept, width] = from[width, kept]^T, padded with zeros.
+template <class T>
+void transpose_thin(const Sizes& s, const T* from, Index from_stride, T* to) {
+  clear(to, s.kept * s.stride);
+  for (Index i = 0; i < s.width; ++i) {
+    for (Index j = 0; j < s.kept; ++j) to[j * s.stride + i] = from[i * from_stride + j];
+  }
+}
+
+// Fills the matrix's singular values and vectors from the upper triangle of its real Gram matrix.
+void decompose(const Sizes& s, const double* gram, const Matrix& matrix, double* scratch) {
+  double trace = 0;
+  for (Index i = 0; i < s.width; ++i) trace += gram[i * s.stride + i];
+  if (!__builtin_isfinite(trace)) {
+    for (Index i = 0; i < s.n; ++i) matrix.values()[i] = __builtin_nan("");
+    for (Index i = 0; i < s.n * s.width; ++i) matrix.vectors()[i] = __builtin_nan("");
+    return;
+  }
+  const bool complex = s.parts == 2;
+  const Index stride = eigh_stride(s.n);
+  const double scale = trace > 0 ? 1 / trace : 0;
+  const Planes a{scratch, complex ? scratch + s.plane() : nullptr};
+  const Planes v{scratch + 2 * s.plane(), scratch + 3 * s.plane()};
+  clear(scratch, s.parts * s.plane());
+  for (Index i = 0; i < s.n; ++i) {
+    for (Index j = i; j < s.n; ++j) {
+      const double* g = gram + s.parts * (i * s.stride + j);
+      a.re[i * stride + j] = a.re[j * stride + i] = scale * (complex ? g[0] + g[s.stride + 1] : g[0]);
+      if (complex && j > i) a.im[j * stride + i] = -(a.im[i * stride + j] = scale * (g[1] - g[s.stride]));
+    }
+  }
+  eigh(s.n, a, matrix.values(), v, scratch + 4 * s.plane());
+  for (Index i = 0; i < s.n; ++i) {
+    matrix.values()[i] = __builtin_sqrt(max(matrix.values()[i], 0.0) * trace);
+    double* to = matrix.vectors() + i * s.width;
+    for (Index j = 0; j < s.n; ++j) {
+      to[j * s.parts] = v.re[i * stride + j];
+      if (complex) to[2 * j + 1] = v.im[i * stride + j];
+    }
+  }
+}
+
+void forward(const ProjectArgs& args, const Sizes& s, const Matrix& matrix, double* scratch) {
+  double* wide = take<double>(scratch, s.block * s.stride);
+  double* gram = take<double>(scratch, s.width * s.stride);
+  float* kept = take<float>(scratch, s.width * s.stride);
+  float* kept_t = take<float>(scratch, s.kept * s.stride);
+  float* xk = take<float>(scratch, s.block * s.thin);
+
+  // Squares of float32 neither overflow nor underflow in float64, so the Gram matrix needs no scale.
+  constexpr Index kPanel = kGemmVectors * kLanesOf<double>;
+  for (Index row = 0; row < args.rows; row += s.block) {
+    const Index rows = min(s.block, args.rows - row);
+    matrix.get(args.x, row, rows, 1.0, wide);
+    for (Index j = 0; j < s.width; j += kPanel) {
+      const Index end = min(j + kPanel, s.width);
+      gemm<double>(end, end - j, rows, {wide, 1, s.stride}, wide + j, s.stride, gram + j, s.stride, row > 0);
+    }
+  }
+  decompose(s, gram, matrix, scratch);
+
+  float* x = reinterpret_cast<float*>(wide);
+  const float scale = matrix.scale();
+  matrix.embed_vectors(args.rank, kept);
+  transpose_thin(s, kept, s.stride, kept_t);
+  for (Index row = 0; row < args.rows; row += s.block) {
+    const Index rows = min(s.block, args.rows - row);
+    matrix.get(args.x, row, rows, scale, x);
+    gemm<float>(rows, s.kept, s.width, {x, s.stride, 1}, kept, s.stride, xk, s.thin);
+    gemm<float>(rows, s.width, s.kept, {xk, s.thin, 1}, kept_t, s.stride, x, s.stride);
+    matrix.put(x, row, rows, 1 / scale);
+  }
+}
+
+// Turns the real product A^T B into the embedding of the complex A^H B.
+template <class T>
+void fold(const Sizes& s, T* product) {
+  for (Index i = 0; i < s.width; i += 2) {
+    T *upper = product + i * s.thin, *lower = upper + s.thin;
+    for (Index j = 0; j < s.kept; j += 2) {
+      upper[j] = lower[j + 1] = upper[j] + lower[j + 1];
+      lower[j] = -(upper[j + 1] -= lower[j]);
+    }
+  }
+}
+
+// With Z = D [(D^H M K) / gaps], where M K = X^H (G K) + G^H (X K):  dX = (G K + X Z) K^H + (X K) Z^H.
+template <class T>
+void backward(const ProjectArgs& args, const Sizes& s, const Matrix& matrix, double* scratch) {
+  T *x = take<T>(scratch, s.block * s.stride), *g = take<T>(scratch, s.block * s.stride);
+  T *v = take<T>(scratch, s.width * s.stride), *kept_t = take<T>(scratch, s.kept * s.stride);
+  T *z_t = take<T>(scratch, s.kept * s.stride), *z = take<T>(scratch, s.width * s.thin);
+  T *xk = take<T>(scratch, s.block * s.thin), *gk = take<T>(scratch, s.block * s.thin);
+  T *mk = take<T>(scratch, s.width * s.thin), *turn = take<T>(scratch, s.width * s.thin);
+  const T scale = matrix.scale();
+  const Index dropped = s.width - s.kept;
+  matrix.embed_vectors(s.n, v);
+
+  const auto load_block = [&](Index row, Index rows) {
+    matrix.get(args.x, row, rows, scale, x);
+    matrix.get(args.grad, row, rows, T{1}, g);
+    gemm<T>(rows, s.kept, s.width, {x, s.stride, 1}, v, s.stride, xk, s.thin);
+    gemm<T>(rows, s.kept, s.width, {g, s.stride, 1}, v, s.stride, gk, s.thin);
+  };
+  for (Index row = 0; row < args.rows; row += s.block) {
+    const Index rows = min(s.block, args.rows - row);
+    load_block(row, rows);
+    gemm<T>(s.width, s.kept, rows, {x, 1, s.stride}, gk, s.thin, mk, s.thin, row > 0);
+    gemm<T>(s.width, s.kept, rows, {g, 1, s.stride}, xk, s.thin, mk, s.thin, true);
+  }
+  if (s.parts == 2) fold(s, mk);
+
+  gemm<T>(dropped, s.kept, s.width, {v + s.kept, 1, s.stride}, mk, s.thin, turn, s.thin);
+  const auto eigenvalue = [&](Index i) { return matrix.values()[i] * scale * matrix.values()[i] * scale; };
+  for (Index j = args.rank; j < s.n; ++j) {
+    for (Index i = 0; i < args.rank; ++i) {
+      const double gap = eigenvalue(i) - eigenvalue(j);
+      const double damped = max(gap, args.tie * eigenvalue(i) + args.noise * eigenvalue(0));
+      const T factor = gap > 0 ? static_cast<T>(gap / (damped * damped)) : 0;
+      T* entry = turn + s.parts * ((j - args.rank) * s.thin + i);
+      entry[0] *= factor;
+      if (s.parts == 2) entry[1] *= factor, entry[s.thin] *= factor, entry[s.thin + 1] *= factor;
+    }
+  }
+  gemm<T>(s.width, s.kept, dropped, {v + s.kept, s.stride, 1}, turn, s.thin, z, s.thin);
+  transpose_thin(s, v, s.stride, kept_t);
+  transpose_thin(s, z, s.thin, z_t);
+
+  for (Index row = 0; row < args.rows; row += s.block) {
+    const Index rows = min(s.block, args.rows - row);
+    if (args.rows > s.block) load_block(row, rows);
+    gemm<T>(rows, s.kept, s.width, {x, s.stride, 1}, z, s.thin, gk, s.thin, true);
+    gemm<T>(rows, s.width, s.kept, {gk, s.thin, 1}, kept_t, s.stride, g, s.stride);
+    gemm<T>(rows, s.width, s.kept, {xk, s.thin, 1}, z_t, s.stride, g, s.stride, true);
+    matrix.put(g, row, rows, T{1});
+  }
+}
+
+}  // namespace
+
+void low_rank_project(const ProjectArgs& args, Runtime& runtime) {
+  const Sizes sizes(args);
+  const double operations = 4.0 * args.batch * (args.rows + 8 * sizes.n) * sizes.width * sizes.width;
+  const Index tasks = min(args.batch, useful_threads(runtime, operations));
+  const PerTask<double> scratch(runtime, tasks, args.grad ? sizes.backward() : sizes.forward());
+  parallel(runtime, tasks, [&](Index task) {
+    const Range range = share(args.batch, tasks, task);
+    for (Index index = range.begin; index < range.end; ++index) {
+      const Matrix matrix(args, sizes, index);
+      if (!args.grad) {
+        forward(args, sizes, matrix, scratch[task]);
+      } else if (matrix.values()[0] <= kFloatCondition * matrix.values()[args.rank - 1]) {
+        backward<float>(args, sizes, matrix, scratch[task]);
+      } else {
+        backward<double>(args, sizes, matrix, scratch[task]);
+      }
+    }
+  });
+}
+
+}  // namespace freqdg::FREQDG_ISA
