@@ -13,11 +13,18 @@ using Index = std::int64_t;
 
 enum class Dtype : int { kFloat32, kBFloat16, kFloat16 };
 
+struct FftPlan;
+
 // One decimation-in-frequency pass: butterflies of `radix` elements that lie `span` apart.
 struct FftStage {
   Index radix, span;
   const float* twiddles;  // [span, radix - 1, 2]
   const float* roots;     // [radix, 2], for a prime radix that has no codelet
+  // A large prime is a cyclic convolution instead (Rader's algorithm), of the inputs in the order of a generator's
+  // powers. `convolution` is its plan, or null, and `kernel` the transform of the roots in that plan's order.
+  const FftPlan* convolution;
+  const float* kernel;
+  const Index* powers;  // [radix]; the last is 1 again
 };
 
 // The last stage has span 1 and a codelet. Frequency k comes out at index position[k].

@@ -75,6 +75,10 @@ def _filter_adjacent(x: Tensor, mask: Tensor, axis: int) -> Tensor:
     return out.view(x.shape)
 
 
+def _is_channels_last(x: Tensor) -> bool:
+    return x.ndim == 4 and x.shape[1] >= _FEWEST_CHANNELS and x.stride(1) == 1 and x.stride(3) == x.shape[1]
+
+
 def spectral_filter(x: Tensor, mask: Tensor, dim: Sequence[int] = (-2, -1)) -> Tensor:
     """`irfft2(rfft2(x, dim=dim) * mask, s=<x's sizes on dim>, dim=dim)`, fused, in `x`'s dtype.
 
@@ -92,6 +96,8 @@ def spectral_filter(x: Tensor, mask: Tensor, dim: Sequence[int] = (-2, -1)) -> T
     elif mask.ndim == 0 or mask.shape[-1] != 2:
         raise ValueError(f"mask is real with shape {list(mask.shape)}; it must be complex or have a last axis of 2")
     x, mask = _broadcast(x, mask.to(working_dtype(x.dtype)), (first, second))
+    if (first, second) == (-2, -1) and _is_channels_last(x):
+        return _filter_adjacent(x.movedim(1, 3), mask.movedim(1, 3).contiguous(), 1).movedim(3, 1)
     if second == first + 1 and (second == -1 or math.prod(x.shape[second + 1 :]) >= _FEWEST_CHANNELS):
         return _filter_adjacent(x, mask, x.ndim + first)
     x, mask = x.movedim((first, second), (-2, -1)), mask.movedim((first - 1, second - 1), (-3, -2))

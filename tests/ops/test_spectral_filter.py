@@ -3,7 +3,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from freqdg.ops import BackendError, spectral_filter
+from freqdg.ops import BackendError, dispatch, spectral_filter
 from tests import oracles
 from tests.oracles import DTYPES, assert_matches, error
 
@@ -160,3 +160,12 @@ def test_float64_keeps_its_precision():
 def test_bad_arguments_are_named(x, mask, dim, kind, message):
     with pytest.raises(kind, match=message):
         spectral_filter(x, mask, dim)
+
+
+@pytest.mark.parametrize("mask_shape", [(9, 5, 4, 2), (5, 4, 2), (2, 9, 5, 4, 2)])
+def test_channels_last_maps_are_filtered_in_place_of_a_copy_and_keep_their_format(mask_shape):
+    x, mask, seen = torch.randn(2, 9, 5, 6).contiguous(memory_format=torch.channels_last), torch.randn(mask_shape), []
+    with dispatch.observe(lambda _, __, arguments: seen.append(arguments[0])):
+        assert spectral_filter(x, mask).is_contiguous(memory_format=torch.channels_last)
+    assert seen[0].is_contiguous() and seen[0].data_ptr() == x.data_ptr()
+    assert_matches(spectral_filter, oracles.spectral_filter, [x, mask])

@@ -126,7 +126,8 @@ void run(const AugmentArgs& args, Runtime& runtime) {
     ClipRange range;
     for (Index plane = mine.begin; plane < mine.end; ++plane) {
       const auto transform = [&](const void* images, Index index, Complex* to) {
-        return 0.5f * unit / pass.forward(static_cast<const T*>(images) + index * size, {0, 1}, to);
+        const T* from = static_cast<const T*>(images) + index * size;
+        return 0.5f * unit / in_safe_range([&](float scale) { return pass.forward(from, {0, 1}, scale, to); });
       };
       const Index image = plane / args.channels;
       const bool new_image = plane == mine.begin || plane % args.channels == 0;

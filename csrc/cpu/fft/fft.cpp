@@ -42,22 +42,41 @@ void prime_butterfly(const FftStage& stage, Complex* x, Complex* spare) {
 }
 
 template <bool Inverse>
+void rader_butterfly(const FftStage& stage, Complex* x, Complex* spare) {
+  const auto oriented = [](Complex z) FREQDG_LAMBDA { return Inverse ? swapped(z) : z; };
+  const FftPlan& plan = *stage.convolution;
+  const Index count = stage.radix - 1, span = stage.span;
+  const Complex first = oriented(x[0]);
+  for (Index q = 0; q < count; ++q) spare[q] = oriented(x[stage.powers[q] * span]);
+  clear(spare + count, plan.length - count);
+  fft(plan, spare, nullptr);
+  x[0] = oriented(first + spare[0]);
+  for (Index i = 0; i < plan.length; ++i) spare[i] = spare[i] * broadcast(stage.kernel + 2 * i);
+  spare[0] = spare[0] + first;
+  inverse_fft(plan, spare, nullptr);
+  for (Index q = 0; q < count; ++q) x[stage.powers[count - q] * span] = oriented(spare[q]);
+}
+
+template <bool Inverse>
 void prime_pass(const FftStage& stage, Complex* line, Index length, Complex* spare) {
+  const auto transform = stage.convolution ? rader_butterfly<Inverse> : prime_butterfly<Inverse>;
   for (Complex* block = line; block < line + length; block += stage.radix * stage.span) {
     for (Index j = 0; j < stage.span; ++j) {
-      if (!Inverse) prime_butterfly<false>(stage, block + j, spare);
-      for (Index k = 1; k < stage.radix; ++k) {
+      if (!Inverse) transform(stage, block + j, spare);
+      for (Index k = 1; j > 0 && k < stage.radix; ++k) {
         const Complex twiddle = broadcast(stage.twiddles + 2 * ((stage.radix - 1) * j + k - 1));
         Complex& x = block[j + k * stage.span];
         x = Inverse ? times_conjugate(x, twiddle) : x * twiddle;
       }
-      if (Inverse) prime_butterfly<true>(stage, block + j, spare);
+      if (Inverse) transform(stage, block + j, spare);
     }
   }
 }
 
 template <bool Inverse>
 void pass(const FftStage& stage, Complex* line, Index length, Complex* spare) {
+  if (stage.radix == 11) return codelet_pass<11, Inverse>(stage, line, length);
+  if (stage.radix == 13) return codelet_pass<13, Inverse>(stage, line, length);
   if (!with_codelet(stage.radix, [&](auto radix) { codelet_pass<radix, Inverse>(stage, line, length); })) {
     prime_pass<Inverse>(stage, line, length, spare);
   }
@@ -78,7 +97,7 @@ __attribute__((noinline)) void filter_pass(Complex* line, const Complex* mask, I
 
 template <int R>
 __attribute__((noinline)) void gradient_pass(Complex* grad, const Complex* spectrum, const Complex* mask,
-                                             Complex* mask_grad, float weight, Index length) {
+                                             Complex* mask_grad, Floats weight, Index length) {
   for (Index i = 0; i < length; i += R) {
     Complex g[R];
     gather(g, grad + i, 1);
@@ -138,7 +157,7 @@ void filter_line(const FftPlan& plan, Complex* line, const Complex* mask, Comple
 }
 
 void filter_line_backward(const FftPlan& plan, Complex* grad, Complex* x, const Complex* mask, Complex* mask_grad,
-                          float weight, Complex* spare) {
+                          Floats weight, Complex* spare) {
   sweep(
       plan,
       [&](const FftStage& stage, Index at, Index n) {

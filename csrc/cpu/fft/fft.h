@@ -17,6 +17,6 @@ void filter_line(const FftPlan& plan, Complex* line, const Complex* mask, Comple
 // mask_grad += weight * fft(grad) * conj(fft(x)), destroying x; grad = inverse_fft(fft(grad) * conj(mask)).
 // A null x skips the first part and a null mask the second.
 void filter_line_backward(const FftPlan& plan, Complex* grad, Complex* x, const Complex* mask, Complex* mask_grad,
-                          float weight, Complex* spare);
+                          Floats weight, Complex* spare);
 
 }  // namespace freqdg::FREQDG_ISA

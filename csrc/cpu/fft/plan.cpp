@@ -2,6 +2,8 @@
 
 #include <algorithm>
 #include <cmath>
+#include <complex>
+#include <deque>
 #include <map>
 #include <vector>
 
@@ -56,6 +58,61 @@ void append_root(std::vector<float>& table, Index power, Index order) {
   table.push_back(static_cast<float>(std::sin(angle)));
 }
 
+using Signal = std::vector<std::complex<double>>;
+
+bool is_smooth(Index length) {
+  for (Index prime : {2, 3, 5, 7}) {
+    while (length % prime == 0) length /= prime;
+  }
+  return length == 1;
+}
+
+// For a smooth length, in float64.
+Signal transformed(const Signal& x) {
+  const Index n = x.size();
+  if (n == 1) return x;
+  Index radix = 2;
+  while (n % radix != 0) ++radix;
+  Signal result(n), part(n / radix);
+  for (Index r = 0; r < radix; ++r) {
+    for (Index j = 0; j < n / radix; ++j) part[j] = x[j * radix + r];
+    part = transformed(part);
+    for (Index k = 0; k < n; ++k) result[k] += part[k % (n / radix)] * std::polar(1.0, -2 * M_PI * (r * k % n) / n);
+  }
+  return result;
+}
+
+// Below these, the direct sum is quicker. A convolution whose length is not smooth is padded to twice that.
+bool takes_rader(Index prime) { return prime >= 47 || (prime >= 17 && is_smooth(prime - 1)); }
+
+class Rader {
+ public:
+  explicit Rader(Index prime) {
+    const Index count = prime - 1;
+    for (Index generator = 2; static_cast<Index>(powers.size()) != prime; ++generator) {
+      for (powers = {1, generator}; powers.back() != 1;) powers.push_back(powers.back() * generator % prime);
+    }
+    Index length = is_smooth(count) ? count : 2 * count;
+    while (!is_smooth(length)) length += 4;
+    convolution = fft_plan(length, kWidestCodelet);
+    Signal roots(length);
+    for (Index q = 0; q < count; ++q) {
+      roots[q] = std::polar(1.0 / length, -2 * M_PI * powers[count - q] / prime);
+      if (q > 0) roots[length - count + q] = roots[q];
+    }
+    roots = transformed(roots);
+    kernel.resize(2 * length);
+    for (Index k = 0; k < length; ++k) {
+      kernel[2 * convolution->position[k]] = static_cast<float>(roots[k].real());
+      kernel[2 * convolution->position[k] + 1] = static_cast<float>(roots[k].imag());
+    }
+  }
+
+  std::shared_ptr<const FftPlan> convolution;
+  std::vector<float> kernel;
+  std::vector<Index> powers;
+};
+
 class OwnedPlan : public FftPlan {
  public:
   OwnedPlan(Index n, Index widest) : FftPlan{n, 0, 1, nullptr, nullptr, nullptr} {
@@ -67,8 +124,14 @@ class OwnedPlan : public FftPlan {
       for (Index j = 0; j < span; ++j) {
         for (Index k = 1; k < radix; ++k) append_root(table, j * k, span * radix);
       }
-      stages_.push_back({radix, span, table.data() + 2 * radix, table.data()});
+      stages_.push_back({radix, span, table.data() + 2 * radix, table.data(), nullptr, nullptr, nullptr});
       spare = std::max(spare, radix);
+      if (!takes_rader(radix)) continue;
+      const Rader& rader = raders_.emplace_back(radix);
+      stages_.back().convolution = rader.convolution.get();
+      stages_.back().kernel = rader.kernel.data();
+      stages_.back().powers = rader.powers.data();
+      spare = std::max(spare, rader.convolution->length);
     }
     for (Index k = 0; k < n; ++k) {
       Index rest = k, index = 0;
@@ -87,6 +150,7 @@ class OwnedPlan : public FftPlan {
 
  private:
   std::vector<std::vector<float>> tables_;
+  std::deque<Rader> raders_;
   std::vector<FftStage> stages_;
   std::vector<Index> position_;
   std::vector<float> roots_;

@@ -24,6 +24,46 @@ FREQDG_INLINE Complex unpack_column(const FilterArgs& args, Index w, bool mirror
   return mirrored ? conjugate(value) : value;
 }
 
+// Where row h, or -h, of a plane's mask starts.
+Index row_offset(const FilterArgs& args, Index group, Index h, bool mirrored) {
+  return 2 * (group * args.height + (mirrored ? mirror(h, args.height) : h)) * (args.width / 2 + 1);
+}
+
+// For a line whose lanes are whole rows of masks: row(lane, mirrored).
+template <class F>
+void pack_rows(const FilterArgs& args, float scale, Complex* packed, F row) {
+  const float* rows[2][kLanes];
+  for (int i = 0; i < 2 * kLanes; ++i) rows[i / kLanes][i % kLanes] = row(i % kLanes, i / kLanes);
+  for (Index w = 0; w <= args.width / 2; w += kLanes / 2) {
+    const Index columns = min<Index>(args.width / 2 + 1 - w, kLanes / 2);
+    Floats block[2][kLanes];
+    for (int mirrored = 0; mirrored < 2; ++mirrored) {
+      for (int lane = 0; lane < kLanes; ++lane) {
+        block[mirrored][lane] = read(rows[mirrored][lane] + 2 * w, 2 * columns) * scale;
+      }
+      transpose(block[mirrored]);
+    }
+    for (Index j = 0; j < columns; ++j) {
+      pack_column(args, w + j, {block[0][2 * j], block[0][2 * j + 1]}, {block[1][2 * j], block[1][2 * j + 1]}, packed);
+    }
+  }
+}
+
+// put(a vector for each lane, where in its row it goes, how much of the row is left)
+template <class F>
+void unpack_rows(const FilterArgs& args, bool mirrored, const Complex* packed, F put) {
+  for (Index w = 0; w <= args.width / 2; w += kLanes / 2) {
+    Floats block[kLanes];
+    for (int j = 0; j < kLanes / 2; ++j) {
+      const Complex value = unpack_column(args, min(w + j, args.width / 2), mirrored, packed);
+      block[2 * j] = value.re;
+      block[2 * j + 1] = value.im;
+    }
+    transpose(block);
+    put(block, 2 * w, 2 * (args.width / 2 + 1 - w));
+  }
+}
+
 }  // namespace
 
 void pack_mask_line(const FilterLayout& layout, Index unit, Index line, float scale, Complex* packed) {
@@ -42,21 +82,16 @@ void pack_mask_line(const FilterLayout& layout, Index unit, Index line, float sc
     }
     return;
   }
-  for (Index w = 0; w < layout.half_width; w += kLanes / 2) {
-    const Index columns = min<Index>(layout.half_width - w, kLanes / 2);
-    Floats block[2][kLanes];
-    for (int mirrored = 0; mirrored < 2; ++mirrored) {
-      for (int lane = 0; lane < kLanes; ++lane) {
-        const Index h = min(line * kLanes + lane, layout.half_height - 1);
-        const Index row = mirrored ? mirror(h, args.height) : h;
-        block[mirrored][lane] = read(mask + 2 * (row * layout.half_width + w), 2 * columns) * scale;
-      }
-      transpose(block[mirrored]);
-    }
-    for (Index j = 0; j < columns; ++j) {
-      pack_column(args, w + j, {block[0][2 * j], block[0][2 * j + 1]}, {block[1][2 * j], block[1][2 * j + 1]}, packed);
-    }
-  }
+  pack_rows(args, scale, packed, [&](int lane, bool mirrored) {
+    return args.mask + row_offset(args, unit, min(line * kLanes + lane, layout.half_height - 1), mirrored);
+  });
+}
+
+void pack_mask_line(const MapLayout& layout, Index unit, Index line, float scale, Complex* packed) {
+  pack_rows(layout.args, scale, packed, [&](int lane, bool mirrored) {
+    const Index group = layout.across_samples ? unit : min(unit * kLanes + lane, layout.args.groups - 1);
+    return layout.args.mask + row_offset(layout.args, group, line, mirrored);
+  });
 }
 
 void unpack_mask_grad_line(const FilterLayout& layout, Index unit, Index line, const Complex* packed) {
@@ -75,19 +110,27 @@ void unpack_mask_grad_line(const FilterLayout& layout, Index unit, Index line, c
       }
       continue;
     }
-    for (Index w = 0; w < layout.half_width; w += kLanes / 2) {
-      Floats block[kLanes];
-      for (int j = 0; j < kLanes / 2; ++j) {
-        const Complex value = unpack_column(args, min(w + j, layout.half_width - 1), mirrored, packed);
-        block[2 * j] = value.re;
-        block[2 * j + 1] = value.im;
-      }
-      transpose(block);
+    unpack_rows(args, mirrored, packed, [&](const Floats* block, Index at, Index count) {
       for (Index lane = 0, h = line * kLanes; lane < kLanes && h < layout.half_height; ++lane, ++h) {
-        const Index row = mirrored ? mirror(h, args.height) : h;
-        write(gradient + 2 * (row * layout.half_width + w), block[lane], 2 * (layout.half_width - w));
+        write(args.mask_grad + row_offset(args, unit, h, mirrored) + at, block[lane], count);
       }
-    }
+    });
+  }
+}
+
+void unpack_mask_grad_line(const MapLayout& layout, Index unit, Index line, const Complex* packed) {
+  const FilterArgs& args = layout.args;
+  for (int mirrored = 0; mirrored < 2; ++mirrored) {
+    unpack_rows(args, mirrored, packed, [&](const Floats* block, Index at, Index count) {
+      if (layout.across_samples) {
+        Floats total{};
+        for (int lane = 0; lane < kLanes; ++lane) total += block[lane];
+        return write(args.mask_grad + row_offset(args, unit, line, mirrored) + at, total, count);
+      }
+      for (Index lane = 0; lane < layout.lanes(0, unit); ++lane) {
+        write(args.mask_grad + row_offset(args, unit * kLanes + lane, line, mirrored) + at, block[lane], count);
+      }
+    });
   }
 }
 

@@ -15,6 +15,8 @@ struct FilterLayout {
   explicit FilterLayout(const FilterArgs& args)
       : args(args),
         grid(args.channels > 1),
+        takes_teams(!grid),
+        batch(args.batch),
         half_height(args.height / 2 + 1),
         half_width(args.width / 2 + 1),
         lines(grid ? half_height : ceil_div(half_height, kLanes)),
@@ -31,8 +33,9 @@ struct FilterLayout {
   }
 
   const FilterArgs& args;
-  const bool grid;
-  const Index half_height, half_width, lines, line_size, size, units_per_group, units;
+  static constexpr Index most_samples_by_units = 8;  // beyond that, whole rows are worth more than packing once
+  const bool grid, takes_teams;
+  const Index batch, half_height, half_width, lines, line_size, size, units_per_group, units;
 };
 
 // Data within this many powers of two of 1 cannot overflow or underflow in a transform, nor in a product of two
@@ -43,6 +46,13 @@ constexpr int kSafeExponent = 30;
 inline bool surely_safe(float squares, Index count) {
   constexpr float kLargest = 1ll << 2 * (kSafeExponent - 1);
   return squares > 4 / kLargest * count && squares < kLargest;
+}
+
+// Whether safe_scale would return 1 for each lane alone.
+FREQDG_INLINE bool all_safe(Ints magnitudes) {
+  const Ints exponents = magnitudes >> 23;
+  return !top_exponent((magnitudes != 0) & ((exponents <= 127 - kSafeExponent) | (exponents >= 127 + kSafeExponent)) &
+                       1 << 23);
 }
 
 // Tiny data is raised only to the edge of that range. The factor that undoes the scale also divides by the plane's
@@ -56,10 +66,43 @@ inline float safe_scale(Ints magnitudes) {
   return 1;
 }
 
+// transform(scale) returns the largest magnitudes that it read. Returns the scale of its last call.
+template <class F>
+float in_safe_range(F transform) {
+  const float scale = safe_scale(transform(1.0f));
+  if (scale != 1) transform(scale);
+  return scale;
+}
+
+// Small planes, a vector of them at a time: transposed into a tile, they are one unit of a grid. The lanes are
+// consecutive groups or, where that fills more of them, consecutive samples.
+struct MapLayout {
+  static bool suits(const FilterArgs& args);
+  explicit MapLayout(const FilterArgs& args);
+
+  Index lanes(Index sample, Index unit) const {
+    return min<Index>(across_samples ? args.batch - sample * kLanes : args.groups - unit * kLanes, kLanes);
+  }
+  Index offset(Index sample, Index unit) const {
+    return across_samples ? sample * kLanes * args.stride + unit * positions
+                          : sample * args.stride + unit * kLanes * positions;
+  }
+
+  static constexpr Index most_samples_by_units = INT64_MAX;
+  static constexpr bool takes_teams = false;
+  const FilterArgs& args;
+  const bool across_samples;
+  const Index positions, lane_stride, batch, units, lines, line_size, size;
+};
+
+void filter_maps(const FilterArgs& args, Runtime& runtime);
+
 // Packs one line of a unit's mask, times `scale`, with its DC and Nyquist columns made Hermitian.
 void pack_mask_line(const FilterLayout& layout, Index unit, Index line, float scale, Complex* packed);
+void pack_mask_line(const MapLayout& layout, Index unit, Index line, float scale, Complex* packed);
 
 // Writes the entries of the mask's gradient that one line of summed spectrum products determines.
 void unpack_mask_grad_line(const FilterLayout& layout, Index unit, Index line, const Complex* packed);
+void unpack_mask_grad_line(const MapLayout& layout, Index unit, Index line, const Complex* packed);
 
 }  // namespace freqdg::FREQDG_ISA

@@ -115,51 +115,63 @@ class WidthPass {
   Complex* const twiddles_;
 };
 
-// One task's memory. The x parts serve the mask's gradient; the others hold x, or the gradient of the output.
+// The x parts serve the mask's gradient; the others hold x, or the gradient of the output.
 struct Scratch {
-  Complex *rows, *x_rows, *folds, *x_folds, *spare;
+  Scratch(const FoldedLayout& layout, const WidthPass& width, Runtime& runtime, Index tasks, Index members)
+      : rows(runtime, tasks, layout.args.height * layout.pitch),
+        x_rows(runtime, tasks, layout.args.mask_grad ? layout.args.height * layout.pitch : 0),
+        folds(runtime, members, 2 * width.size),
+        spares(runtime, members, layout.fold_plan.spare),
+        tops(runtime, members, kLanes) {}
+
+  PerTask<Complex> rows, x_rows, folds, spares;
+  PerTask<std::int32_t> tops;
 };
 
-// Everything between the height's first pass and its last. `packed` is where the line starts in the mask.
-void filter_classes(const FoldedLayout& layout, const WidthPass& width, const FilterTask& task, const Scratch& scratch,
-                    Index line, Index packed, float weight) {
-  const FilterArgs& args = layout.args;
-  if (args.mask_grad) transform_classes<false>(layout, line, scratch.x_rows);
-  transform_classes<false>(layout, line, scratch.rows);
+// Everything between the height's first pass and its last, for one line. `mask` or `sum` may be null.
+void filter_classes(const FoldedLayout& layout, const WidthPass& width, const Scratch& scratch, Index task,
+                    Index member, Index line, const Complex* mask, Complex* sum, float weight) {
+  Complex *own = scratch.rows[task], *x_rows = scratch.x_rows[task], *spare = scratch.spares[member];
+  Complex *folds = scratch.folds[member], *x_folds = sum ? folds + width.size : nullptr;
+  if (sum) transform_classes<false>(layout, line, x_rows);
+  transform_classes<false>(layout, line, own);
   const Index rows = layout.rows(line);
-  for (Index row = 0; row < rows; row += width.group, packed += width.size) {
+  for (Index row = 0, at = 0; row < rows; row += width.group, at += width.size) {
     const Range some{row, min(row + width.group, rows)};
-    if (args.mask_grad) width.forward(scratch.x_rows, line, some, scratch.x_folds, scratch.spare);
-    width.forward(scratch.rows, line, some, scratch.folds, scratch.spare);
+    if (sum) width.forward(x_rows, line, some, x_folds, spare);
+    width.forward(own, line, some, folds, spare);
     const Index count = some.size() * layout.folds;
-    if (args.grad) {
-      width.backward(scratch.folds, args.mask_grad ? scratch.x_folds : nullptr, args.out ? task.mask + packed : nullptr,
-                     args.mask_grad ? task.sum + packed : nullptr, weight, count);
+    if (layout.args.grad) {
+      width.backward(folds, x_folds, mask ? mask + at : nullptr, sum ? sum + at : nullptr, weight, count);
     } else {
-      width.filter(scratch.folds, task.mask + packed, count);
+      width.filter(folds, mask + at, count);
     }
-    if (args.out) width.inverse(scratch.folds, line, some, scratch.rows, scratch.spare);
+    if (mask) width.inverse(folds, line, some, own, spare);
   }
-  if (args.out) transform_classes<true>(layout, line, scratch.rows);
+  if (mask) transform_classes<true>(layout, line, own);
 }
 
 template <class T>
-void filter_planes(const FoldedLayout& layout, const WidthPass& width, const FilterTask& task, const Scratch& scratch) {
+void filter_planes(const FilterTask<FoldedLayout>& task, const WidthPass& width, const Scratch& scratch) {
+  const FoldedLayout& layout = task.layout;
   const FilterArgs& args = layout.args;
+  const Team& team = task.team;
   const Index positions = args.height * args.width;
   const T *x = static_cast<const T*>(args.x), *source = args.grad ? static_cast<const T*>(args.grad) : x;
+  Complex *rows = scratch.rows[team.first], *x_rows = scratch.x_rows[team.first];
   for (Index unit = task.units.begin; unit < task.units.end; ++unit) {
     for (Index sample = task.samples.begin; sample < task.samples.end; ++sample) {
       const Index offset = sample * args.stride + unit * positions;
-      const double x_scale = args.mask_grad ? load_plane(layout, x + offset, scratch.x_rows) : 1;
-      const double scale = 2.0 * positions * load_plane(layout, source + offset, scratch.rows);
-      for (Index line = 0; line < layout.lines; ++line) {
-        filter_classes(layout, width, task, scratch, line, unit * layout.size + line * layout.line_size,
-                       static_cast<float>(0.5 / (scale * x_scale)));
-      }
-      if (!args.out) continue;
-      store_plane(layout, scratch.rows, static_cast<float>(1 / (scale * task.mask_scale)),
-                  static_cast<T*>(args.out) + offset);
+      const double x_scale = args.mask_grad ? load_plane(layout, team, scratch.tops, x + offset, x_rows) : 1;
+      const double scale = 2.0 * positions * load_plane(layout, team, scratch.tops, source + offset, rows);
+      team.run([&](Index part, Index member) {
+        for (Index line = part; line < layout.lines; line += team.size) {  // the first and the last may be half lines
+          task.with_line(member, sample, unit, line, [&](const Complex* mask, Complex* sum) {
+            filter_classes(layout, width, scratch, team.first, member, line, mask, sum, 0.5 / (scale * x_scale));
+          });
+        }
+      });
+      if (args.out) store_plane(layout, team, rows, 1 / (scale * task.mask_scale), static_cast<T*>(args.out) + offset);
     }
   }
 }
@@ -169,14 +181,9 @@ void filter_planes(const FoldedLayout& layout, const WidthPass& width, const Fil
 void folded_filter(const FilterArgs& args, Runtime& runtime) {
   const FoldedLayout layout(args, runtime);
   const WidthPass width(layout, runtime);
-  filter_batch(layout, runtime, [&](Index tasks) {
-    const Index plane = args.height * layout.pitch;
-    const PerTask<Complex> rows(runtime, tasks, plane), x_rows(runtime, tasks, args.mask_grad ? plane : 0);
-    const PerTask<Complex> folds(runtime, tasks, 2 * width.size), spares(runtime, tasks, layout.fold_plan.spare);
-    return [&, rows, x_rows, folds, spares](const FilterTask& task) {
-      const Index i = task.index;
-      const Scratch scratch{rows[i], x_rows[i], folds[i], folds[i] + width.size, spares[i]};
-      with_type(args.dtype, [&](auto type) { filter_planes<decltype(type)>(layout, width, task, scratch); });
+  filter_batch(layout, runtime, [&](Index tasks, Index members) {
+    return [&, scratch = Scratch(layout, width, runtime, tasks, members)](const FilterTask<FoldedLayout>& task) {
+      with_type(args.dtype, [&](auto type) { filter_planes<decltype(type)>(task, width, scratch); });
     };
   });
 }

@@ -2,7 +2,7 @@
 // height x pitch vectors, and frequency k comes out in row position[k] of the height's plan.
 #pragma once
 
-#include "filter/filter_layout.h"
+#include "filter/filter_batch.h"
 #include "filter/folded_layout.h"
 #include "support/convert.h"
 
@@ -16,12 +16,13 @@ FREQDG_INLINE void prefetch_pair(const T* pair) {
   if constexpr (2 * kLanes * sizeof(T) > 64) __builtin_prefetch(pair + kAhead + kLanes);
 }
 
-// Returns the plane's sum of squares.
+// For some of the first pass's butterflies, each a row wide. Returns the sum of squares of what it read.
 template <int R, class T>
-__attribute__((noinline)) float load_pass(const FoldedLayout& layout, const T* from, Complex* rows) {
+__attribute__((noinline)) float load_pass(const FoldedLayout& layout, Range some, const T* from, Complex* rows) {
   const Index span = layout.first.span, apart = span * layout.args.width, pitch = layout.pitch;
   Floats squares{};
-  for (Index j = 0; j < span; ++j) {
+  from += some.begin * layout.args.width;
+  for (Index j = some.begin; j < some.end; ++j) {
     const float* twiddles = layout.first.twiddles + 2 * (R - 1) * j;
     for (Complex *to = rows + j * pitch, *end = to + layout.pairs; to < end; ++to, from += 2 * kLanes) {
       Complex y[R], own{};
@@ -39,9 +40,11 @@ __attribute__((noinline)) float load_pass(const FoldedLayout& layout, const T* f
 }
 
 template <int R, class T>
-__attribute__((noinline)) void store_pass(const FoldedLayout& layout, const Complex* rows, float scale, T* to) {
+__attribute__((noinline)) void store_pass(const FoldedLayout& layout, Range some, const Complex* rows, float scale,
+                                          T* to) {
   const Index span = layout.first.span, apart = span * layout.args.width, pitch = layout.pitch;
-  for (Index j = 0; j < span; ++j) {
+  to += some.begin * layout.args.width;
+  for (Index j = some.begin; j < some.end; ++j) {
     const float* twiddles = layout.first.twiddles + 2 * (R - 1) * j;
     for (const Complex *from = rows + j * pitch, *end = from + layout.pairs; from < end; ++from, to += 2 * kLanes) {
       Complex y[R];
@@ -83,15 +86,17 @@ void run_stage(const FoldedLayout& layout, const FftStage& stage, Complex* rows,
 
 // The first pass, of (scale * plane). Returns the scale.
 template <class T>
-float load_plane(const FoldedLayout& layout, const T* plane, Complex* rows) {
+float load_plane(const FoldedLayout& layout, const Team& team, const PerTask<std::int32_t>& tops, const T* plane,
+                 Complex* rows) {
   const Index height = layout.args.height, count = height * layout.args.width;
-  float squares = 0;
-  with_codelet<FoldedLayout::kWidest>(layout.first.radix,
-                                      [&](auto radix) { squares = load_pass<radix>(layout, plane, rows); });
-  if (surely_safe(squares, count)) return 1;
-  Ints top{};
-  for (Index i = 0; i < count; i += kLanes) top = larger_magnitude(top, read(plane + i));
-  const float scale = safe_scale(top);
+  const Ints doubts = team_maximum(team, tops, [&](Index part, Index) {
+    const Range some = share(layout.first.span, team.size, part);
+    float squares = 0;
+    with_codelet<FoldedLayout::kWidest>(layout.first.radix,
+                                        [&](auto radix) { squares = load_pass<radix>(layout, some, plane, rows); });
+    return splat<std::int32_t>(some.size() > 0 && !surely_safe(squares, count));
+  });
+  const float scale = doubts[0] ? safe_scale(magnitudes(team, tops, plane, count)) : 1;
   if (scale == 1) return 1;
   for (Index h = 0; h < height; ++h) {
     for (Index pair = 0; pair < layout.pairs; ++pair, plane += 2 * kLanes) {
@@ -103,9 +108,12 @@ float load_plane(const FoldedLayout& layout, const T* plane, Complex* rows) {
 }
 
 template <class T>
-void store_plane(const FoldedLayout& layout, const Complex* rows, float scale, T* plane) {
-  with_codelet<FoldedLayout::kWidest>(layout.first.radix,
-                                      [&](auto radix) { store_pass<radix>(layout, rows, scale, plane); });
+void store_plane(const FoldedLayout& layout, const Team& team, const Complex* rows, float scale, T* plane) {
+  team.run([&](Index part, Index) {
+    const Range some = share(layout.first.span, team.size, part);
+    with_codelet<FoldedLayout::kWidest>(layout.first.radix,
+                                        [&](auto radix) { store_pass<radix>(layout, some, rows, scale, plane); });
+  });
 }
 
 // Every pass but the first, over one line's classes.

@@ -28,6 +28,7 @@ struct FoldedLayout {
         folds(args.width / kLanes),
         pairs(folds / 2),
         pitch(pairs | 1),
+        batch(args.batch),
         units(args.groups),
         lines(first.radix / 2 + 1),
         line_size(round_up(first.span * folds, kBlock)),
@@ -44,7 +45,9 @@ struct FoldedLayout {
   const FftStage& first;
   // Down the height, two folds are one complex vector. An odd pitch spreads a butterfly's rows over the cache's sets.
   const Index folds, pairs, pitch;
-  const Index units, lines, line_size, size;
+  static constexpr Index most_samples_by_units = INT64_MAX;
+  static constexpr bool takes_teams = true;
+  const Index batch, units, lines, line_size, size;
 };
 
 void pack_mask_line(const FoldedLayout& layout, Index unit, Index line, float scale, Complex* packed);

@@ -13,27 +13,41 @@
 namespace freqdg::FREQDG_ISA {
 
 // Works on a bundle: consecutive units of one group, whose spectra lie one after another. A grid's strips are
-// taken across the bundle's channels first, so that every row is read and written front to back.
+// taken across the bundle's channels first, so that every row is read and written front to back. A team gives each
+// member one of `parts` shares of the strips.
 template <class T>
 class HeightPass {
  public:
-  HeightPass(const FilterLayout& layout, Index bundle_size, Complex* strip, Complex* spare)
+  HeightPass(const FilterLayout& layout, Index bundle_size, Complex* strip, Complex* spare, Index part = 0,
+             Index parts = 1)
       : layout_(layout),
         plan_(*layout.args.height_plan),
         height_(layout.args.height),
         width_(layout.args.width),
         columns_(layout.grid ? width_ : ceil_div(width_, kLanes)),
+        strips_(share(ceil_div(columns_, 2), parts, part)),
         strides_{width_ * layout.args.channels, layout.grid ? layout.args.channels : kLanes,
                  2 * (layout.grid && bundle_size < 4 ? layout.args.channels : kLanes)},
         short_(layout.grid ? height_ : 0),
         strip_(strip),
         spare_(spare) {}
 
-  // Leaves twice the transform of (scale * data) in `spectra`, and returns the scale.
-  float forward(const T* data, Range bundle, Complex* spectra) const {
-    const float scale = safe_scale(scaled_forward(data, bundle, 1, spectra));
-    if (scale != 1) scaled_forward(data, bundle, scale, spectra);
-    return scale;
+  // Leaves twice the transform of (scale * data) in `spectra`, and returns the largest magnitudes that it read.
+  __attribute__((noinline)) Ints forward(const T* data, Range bundle, float scale, Complex* spectra) const {
+    Ints top{};
+    for_each_strip(bundle, [&](Index column, Index offset, Index spectrum, Index first, Index second) FREQDG_LAMBDA {
+      const bool whole = second >= kLanes;
+      if (whole && short_.forward) {
+        top = max(top, short_.forward(data + offset, strides_, scale, spectra + spectrum + column, width_));
+        return;
+      }
+      top = max(top, whole ? load_strip<true>(data + offset, scale, first, second)
+                           : load_strip<false>(data + offset, scale, first, second));
+      fft(plan_, strip_, spare_);
+      layout_.grid ? untangle_grid(column, spectra + spectrum)
+                   : untangle_plane(column, spectra + spectrum, data + offset + strides_.ahead);
+    });
+    return top;
   }
 
   void inverse(const Complex* spectra, Range bundle, float scale, T* data) const {
@@ -54,30 +68,13 @@ class HeightPass {
   template <class F>
   FREQDG_INLINE void for_each_strip(Range bundle, F body) const {
     const Index channels = layout_.args.channels - layout_.first_channel(bundle.begin);
-    for (Index column = 0; column < columns_; column += 2) {
+    for (Index column = 2 * strips_.begin; column < 2 * strips_.end; column += 2) {
       for (Index unit = 0; unit < bundle.size(); ++unit) {
         const Index first = layout_.grid ? channels - unit * kLanes : width_ - column * kLanes;
         const Index second = !layout_.grid ? first - kLanes : column + 1 < columns_ ? first : 0;
         body(column, column * strides_.column + unit * kLanes, unit * layout_.size, first, second);
       }
     }
-  }
-
-  __attribute__((noinline)) Ints scaled_forward(const T* data, Range bundle, float scale, Complex* spectra) const {
-    Ints top{};
-    for_each_strip(bundle, [&](Index column, Index offset, Index spectrum, Index first, Index second) FREQDG_LAMBDA {
-      const bool whole = second >= kLanes;
-      if (whole && short_.forward) {
-        top = max(top, short_.forward(data + offset, strides_, scale, spectra + spectrum + column, width_));
-        return;
-      }
-      top = max(top, whole ? load_strip<true>(data + offset, scale, first, second)
-                           : load_strip<false>(data + offset, scale, first, second));
-      fft(plan_, strip_, spare_);
-      layout_.grid ? untangle_grid(column, spectra + spectrum)
-                   : untangle_plane(column, spectra + spectrum, data + offset + strides_.ahead);
-    });
-    return top;
   }
 
   // A plane's rows are fetched a few at a time between transposes, which hide the wait.
@@ -173,6 +170,7 @@ class HeightPass {
   const FilterLayout& layout_;
   const FftPlan& plan_;
   const Index height_, width_, columns_;
+  const Range strips_;
   const StripStrides strides_;
   const ShortGrid<T> short_;
   Complex *const strip_, *const spare_;

@@ -37,7 +37,7 @@ void short_inverse(const Complex* spectrum, Index width, float scale, T* to, Str
   });
 }
 
-constexpr int kHeights[] = {7, 8, 12, 14, 16};
+constexpr int kHeights[] = {4, 7, 8, 10, 12, 14, 16};
 
 }  // namespace
 

@@ -97,6 +97,11 @@ FREQDG_INLINE Floats read(const T* from, Index count) {
     return decode((Shorts)_mm256_maskz_loadu_epi16(lanes, from), T{});
   }
 #else
+#if defined(__AVX2__)
+  if constexpr (sizeof(T) == 4) {
+    return _mm256_maskload_ps(from, (__m256i)(Ints{0, 1, 2, 3, 4, 5, 6, 7} < static_cast<int>(count)));
+  }
+#endif
   T padded[kLanes] = {};
   for (int lane = 0; lane < kLanes - 1; ++lane) {
     if (lane < count) padded[lane] = from[lane];
@@ -119,9 +124,11 @@ FREQDG_INLINE void write(T* to, Floats x, Index count) {
 #else
   T padded[kLanes];
   write(padded, x);
-  for (int lane = 0; lane < kLanes - 1; ++lane) {
-    if (lane < count) to[lane] = padded[lane];
-  }
+  unroll<kLanes / 4 + 1>([&](auto bit) FREQDG_LAMBDA {  // a masked store is slower on AMD
+    constexpr Index kPiece = 1 << bit;
+    const Index at = count & -2 * kPiece;
+    if (count & kPiece) __builtin_memcpy(to + at, padded + at, kPiece * sizeof(T));
+  });
 #endif
 }
 

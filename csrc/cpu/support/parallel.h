@@ -29,6 +29,22 @@ void parallel(const Runtime& runtime, Index tasks, F body) {
   runtime.run(tasks, run_range, &body);
 }
 
+// The threads that share one task's inner loops: one, unless there are too few tasks to go round. Each member has
+// scratch of its own, numbered from `first`.
+struct Team {
+  // body(which of `size` shares, the member's number)
+  template <class F>
+  void run(F body) const {
+    parallel(runtime, size, [&](Index part) { body(part, first + part); });
+  }
+
+  const Runtime& runtime;
+  Index first, size;
+};
+
+// Whether `items` equal tasks would leave over a tenth of the threads' time idle.
+inline bool leaves_idle(Index items, Index threads) { return 10 * items < 9 * round_up(items, threads); }
+
 template <class T>
 T* allocate(Runtime& runtime, Index count) {
   return static_cast<T*>(runtime.allocate(count * sizeof(T)));
@@ -52,5 +68,14 @@ class PerTask {
   Index bytes_;
   char* memory_;
 };
+
+// The largest, lane by lane, of what body(share, member) returns.
+template <class F>
+Ints team_maximum(const Team& team, const PerTask<std::int32_t>& results, F body) {
+  team.run([&](Index part, Index member) { store(results[member], body(part, member)); });
+  Ints top = load(results[team.first]);
+  for (Index part = 1; part < team.size; ++part) top = max(top, load(results[team.first + part]));
+  return top;
+}
 
 }  // namespace freqdg::FREQDG_ISA

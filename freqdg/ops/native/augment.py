@@ -1,10 +1,7 @@
 import torch
 from torch import Tensor
 
-from freqdg.ops.native import engine, spectral_filter
-
-# The same transforms, on the same two axes.
-is_slow = spectral_filter.is_slow
+from freqdg.ops.native import engine
 
 
 def _call(images: Tensor, radius: int, *tensors: Tensor | None) -> Tensor:

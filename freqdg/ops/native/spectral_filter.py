@@ -1,26 +1,9 @@
 from collections.abc import Sequence
-from functools import lru_cache
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from freqdg.ops.native import engine
-
-# A prime factor above 7 costs its square. At about this one, the reference draws level.
-_LARGEST_QUICK_PRIME = 512
-
-
-@lru_cache(maxsize=256)
-def _is_quick(length: int) -> bool:
-    for factor in range(2, _LARGEST_QUICK_PRIME):
-        while length % factor == 0:
-            length //= factor
-    return length == 1
-
-
-def is_slow(x: Tensor, *_: Any) -> bool:
-    return not (_is_quick(x.shape[2]) and _is_quick(x.shape[3]))
 
 
 def _call(x: Tensor, *tensors: Tensor | None) -> None:
