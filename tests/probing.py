@@ -21,7 +21,7 @@ class Probed:
             return self.costs[backend](case.shapes[0][0])
 
         monkeypatch.setenv("FREQDG_CACHE", str(folder))
-        monkeypatch.setattr(dispatch, "_TRUSTED", set())
+        monkeypatch.setattr(dispatch, "_TRUSTS_CPU", False)
         monkeypatch.setattr(probe, "ELEMENTS", 1 << 10)
         monkeypatch.setattr(clock, "seconds", seconds)
         monkeypatch.setattr(probe.Comparer, "compare", counted)

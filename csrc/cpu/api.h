@@ -94,6 +94,7 @@ struct BilinearArgs {
   Dtype dtype;
   Index batch, channels_a, channels_b, positions, classes;
   double eps;
+  bool transposed;      // a and b, but not their gradients, are [batch, positions, channels]
   const void *a, *b;    // [batch, channels, positions]
   const float* weight;  // [classes, channels_a, channels_b]
   const void* grad;     // like out

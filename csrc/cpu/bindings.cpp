@@ -95,14 +95,14 @@ class Engine {
   }
 
   void bilinear(Index threads, int dtype, Index batch, Index channels_a, Index channels_b, Index positions,
-                Index classes, double eps, Raw a, Raw b, Raw weight, Raw grad, Raw out, Raw inverse_norm, Raw a_grad,
-                Raw b_grad, Raw weight_grad) const {
+                Index classes, double eps, bool transposed, Raw a, Raw b, Raw weight, Raw grad, Raw out,
+                Raw inverse_norm, Raw a_grad, Raw b_grad, Raw weight_grad) const {
     require(batch > 0 && channels_a > 0 && channels_b > 0 && positions > 0 && (weight ? classes > 0 : classes == 0));
     Runtime runtime(parallel_for_, threads);
-    kernels_.bilinear(
-        {Dtype{dtype}, batch, channels_a, channels_b, positions, classes, eps, Address{a}, Address{b}, Address{weight},
-         Address{grad}, Address{out}, Address{inverse_norm}, Address{a_grad}, Address{b_grad}, Address{weight_grad}},
-        runtime);
+    kernels_.bilinear({Dtype{dtype}, batch, channels_a, channels_b, positions, classes, eps, transposed, Address{a},
+                       Address{b}, Address{weight}, Address{grad}, Address{out}, Address{inverse_norm}, Address{a_grad},
+                       Address{b_grad}, Address{weight_grad}},
+                      runtime);
   }
 
  private:

@@ -11,7 +11,7 @@ from freqdg.ops.checks import REAL, as_integer, check_matches, check_same_device
 from freqdg.ops.low_rank_project import plain as plain_projection
 from freqdg.ops.low_rank_project import projection_flops
 from freqdg.ops.record import Case, Layouts, Op
-from freqdg.ops.reference import working_dtype
+from freqdg.ops.reference import in_working_dtype, working_dtype
 from freqdg.ops.registration import register
 from freqdg.ops.spectral_filter import filter_flops
 from freqdg.ops.spectral_filter import plain as plain_filter
@@ -51,7 +51,7 @@ def _prepared(x: Tensor, weights: dict[str, Tensor], rank: int, spectral: bool, 
         check_same_device(name, weight, "x", x)
     return [
         x if x.ndim == 3 else x.reshape(math.prod(x.shape[:-2]), *x.shape[-2:]),
-        *(weight.to(working_dtype(x.dtype)) for weight in weights.values()),
+        *(in_working_dtype(weight, x) for weight in weights.values()),
         *(as_integer("rank", rank), bool(spectral), as_integer("prefix", prefix), dispatch.requested()),
     ]
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from freqdg.ops import dispatch
 from freqdg.ops.checks import REAL, check_matches, check_same_device, check_tensor
 from freqdg.ops.record import Case, Layouts, Op
-from freqdg.ops.reference import working_dtype
+from freqdg.ops.reference import in_working_dtype, working_dtype
 from freqdg.ops.registration import register
 
 
@@ -57,8 +57,14 @@ def bilinear_pool(a: Tensor, b: Tensor, eps: float = 1e-6) -> Tensor:
     return _pool(*_flattened(a, b, eps), eps, dispatch.requested())[0]
 
 
+def _has_small_feature(a: Tensor, b: Tensor) -> bool:
+    """At most twice the inputs. Keeping it then saves the backward a product, and BLAS suits the classes better."""
+    small = a.shape[1] * b.shape[1] <= 2 * (a.shape[1] + b.shape[1]) * a.shape[2]
+    return a.is_cpu and a.dtype == torch.float32 and small and not torch.is_autocast_enabled("cpu")
+
+
 def bilinear_classify(a: Tensor, b: Tensor, weight: Tensor, bias: Tensor | None = None, eps: float = 1e-6) -> Tensor:
-    """`linear(bilinear_pool(a, b, eps), weight, bias)`, without ever storing the feature, in `a`'s dtype."""
+    """`linear(bilinear_pool(a, b, eps), weight, bias)`, in `a`'s dtype, without storing a large feature."""
     a, b = _flattened(a, b, eps)
     check_tensor("weight", weight, REAL)
     check_same_device("weight", weight, "a", a)
@@ -72,7 +78,11 @@ def bilinear_classify(a: Tensor, b: Tensor, weight: Tensor, bias: Tensor | None 
         check_same_device("bias", bias, "a", a)
         if bias.shape != weight.shape[:1]:
             raise ValueError(f"bias has shape {list(bias.shape)}; it must be [{weight.shape[0]}], one per class")
-    logits = _classify(a, b, weight.to(working_dtype(a.dtype)), eps, dispatch.requested())[0]
+    backend = dispatch.requested()
+    if backend == "auto" and _has_small_feature(a, b):
+        feature, bias = _pool(a, b, eps, backend)[0], None if bias is None else in_working_dtype(bias, a)
+        return F.linear(feature, in_working_dtype(weight, a), bias)
+    logits = _classify(a, b, in_working_dtype(weight, a), eps, backend)[0]
     # The backward reads the op's own logits, so callers get a copy that they may change in place.
     return logits.to(a.dtype, copy=True) if bias is None else (logits + bias).to(a.dtype)
 

@@ -2,8 +2,9 @@
 
 A back end of an op is a module with `forward` and `backward`, or with a function named after an op that has no
 backward. The accelerated ones may add `declines`, which returns the reason that they cannot serve the given arguments,
-or None, and `is_slow`, which only `auto` asks. On a CPU `auto` takes the first that is left; on a GPU that one has to
-earn the call first (`choice.py`).
+or None, and `is_slow`, which only `auto` asks. They get contiguous tensors, but for the first `STRIDED` inputs.
+
+On a CPU `auto` takes the native kernel unless it is slow. On a GPU a kernel has to earn the call (`choice.py`).
 """
 
 import os
@@ -30,7 +31,7 @@ KERNEL_DTYPES = frozenset({torch.float32, torch.bfloat16, torch.float16, torch.c
 
 _PACKAGES = {"reference": "freqdg.ops.reference", "native": "freqdg.ops.native", "triton": "freqdg.kernels"}
 _FASTEST_FIRST = {"cpu": ("native",), "cuda": ("native", "triton")}
-_TRUSTED = {"cpu"}
+_TRUSTS_CPU = True
 
 Observer = Callable[[str, str, tuple[Any, ...]], None]
 _observers: list[Observer] = []
@@ -118,7 +119,7 @@ def kernels_for(op: Op, device: torch.device) -> list[str]:
 
 
 def _ask(name: str, op: Op, question: str, arguments: tuple[Any, ...]) -> Any:
-    answer = getattr(implementation(name, op.module), question, None)
+    answer = vars(implementation(name, op.module)).get(question)
     return answer and answer(*op.for_back_end(arguments))
 
 
@@ -144,11 +145,13 @@ def _candidates(op: Op, arguments: tuple[Any, ...]) -> Iterator[str]:
 
 
 def _automatic(op: Op, arguments: tuple[Any, ...], waits: bool) -> str:
-    if arguments[0].device.type not in _TRUSTED:
+    first: Tensor = arguments[0]
+    if not (first.is_cpu and _TRUSTS_CPU):
         return choice.earned(op, arguments, _candidates(op, arguments), waits)
     if engine.unavailable():
         engine.warn_unaccelerated()
-    return next(_candidates(op, arguments), "reference")
+        return "reference"
+    return "native" if first.dtype in KERNEL_DTYPES and not _ask("native", op, "is_slow", arguments) else "reference"
 
 
 def select(op: Op, name: str, arguments: tuple[Any, ...], backward: bool = False) -> str:

@@ -4,8 +4,7 @@ import torch
 from torch import Tensor
 
 from freqdg.ops.checks import REAL, check_tensor
-from freqdg.ops.reference import working_dtype
-from freqdg.ops.reference.spectrum import low_band
+from freqdg.ops.reference import in_working_dtype
 from freqdg.ops.spectral_filter import spectral_filter
 
 
@@ -18,7 +17,12 @@ def frequency_split(images: Tensor, radius: float) -> tuple[Tensor, Tensor]:
     if not isinstance(radius, (int, float)) or not radius >= 0:
         raise ValueError(f"radius is {radius!r}; it must be a number, 0 or more")
     # `high` is a small difference, so `low` must not be rounded to half precision first.
-    wide = images.to(working_dtype(images.dtype))
-    band = low_band(images.shape[-2], images.shape[-1], radius, images.device).to(wide.dtype)
-    low = spectral_filter(wide, torch.stack([band, torch.zeros_like(band)], -1))
-    return low.to(images.dtype), (wide - low).to(images.dtype)
+    wide, (height, width) = in_working_dtype(images, images), images.shape[-2:]
+    mask, reach = (
+        torch.zeros(height, width // 2 + 1, 2, dtype=wide.dtype, device=wide.device),
+        int(min(radius, max(height, width))),
+    )
+    band = mask[:, : reach + 1, 0]
+    band[: reach + 1], band[max(height - reach, 0) :] = 1, 1
+    low = spectral_filter(wide, mask)
+    return (low, wide - low) if wide is images else (low.to(images.dtype), (wide - low).to(images.dtype))

@@ -36,7 +36,7 @@ def low_rank_project(x: Tensor, rank: int) -> Tensor:
     if rank == 0:
         return x * 0
     if m < n:
-        return low_rank_project(x.mT, rank).mT.contiguous()
+        return low_rank_project(x.mT.contiguous(), rank).mT.contiguous()
     if x.ndim == 3:
         return _op(x, rank, dispatch.requested())[0]
     return _op(x.reshape(math.prod(x.shape[:-2]), m, n), rank, dispatch.requested())[0].view(x.shape)

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from freqdg.errors import BackendError
-from freqdg.ops import choice, dispatch, flops
+from freqdg.ops import dispatch, flops
+from freqdg.ops.calling import Operator, with_autograd
 from freqdg.ops.checks import check_matches
 from freqdg.ops.record import OPS, Op
 from freqdg.ops.reference.pieces import is_transformed
@@ -26,37 +27,6 @@ def _as_result(outputs: Sequence[Any]) -> Any:
 def _transposed(linear: Callable[..., Any], like: Any, values: Any) -> Any:
     """Applies the transpose of a linear function whose argument is shaped as `like`."""
     return torch.func.vjp(linear, like)[1](values)[0]
-
-
-def _call(op: Any, arguments: tuple[Any, ...]) -> Any:
-    if not torch.jit.is_tracing():  # which the op's own kernel cannot see
-        return op(*arguments)
-    with choice.without_probes():
-        return op(*arguments)
-
-
-def _with_autograd(op: Any, setup: Callable[..., None], vjp: Callable[..., Any], jvp: Callable[..., Any]) -> Any:
-    torch.library.register_autograd(op, vjp, setup_context=setup, lib=_library)
-
-    class Transformable(torch.autograd.Function):
-        generate_vmap_rule = True
-
-        @staticmethod
-        def forward(*arguments: Any) -> Any:
-            return op(*arguments)
-
-        setup_context = staticmethod(setup)
-        backward = staticmethod(vjp)
-
-    Transformable.jvp = staticmethod(jvp)  # type: ignore[method-assign]
-
-    def call(*arguments: Any) -> Any:
-        # A transform cannot use a registered backward, and Dynamo cannot trace a function that has a jvp.
-        if not torch.compiler.is_compiling() and is_transformed():
-            return Transformable.apply(*arguments)
-        return _call(op, arguments)
-
-    return call
 
 
 def _register_vmap(op: Any, shared: list[int], sums_over_batch: Callable[..., bool]) -> None:
@@ -81,13 +51,13 @@ def _register_vmap(op: Any, shared: list[int], sums_over_batch: Callable[..., bo
 
 def _define(
     name: str, arguments: Sequence[str], results: int, kernel: Callable[..., Any], fake: Any, capturable: bool = True
-) -> Any:
+) -> Operator:
     returns = ", ".join(["Tensor"] * results)
     tags = [torch.Tag.pt2_compliant_tag, *([] if capturable else [torch.Tag.cudagraph_unsafe])]
     _library.define(f"{name}({', '.join(arguments)}) -> ({returns})", tags=tags)
     _library.impl(name, kernel, "CompositeExplicitAutograd")
     torch.library.register_fake(f"freqdg::{name}", fake, lib=_library)
-    return getattr(torch.ops.freqdg, name).default
+    return Operator(getattr(torch.ops.freqdg, name).default, kernel)
 
 
 def _dense(x: Tensor) -> Tensor:
@@ -97,9 +67,14 @@ def _dense(x: Tensor) -> Tensor:
 
 
 def _run(op: Op, backend: str, name: str, arguments: Sequence[Any]) -> Any:
-    function = getattr(dispatch.implementation(backend, op.module), name)
+    module = dispatch.implementation(backend, op.module)
+    function = getattr(module, name)
     if backend != "reference":
-        return function(*[_dense(x) if isinstance(x, Tensor) else x for x in arguments])
+        first = name == "backward"
+        strided = range(first, first + vars(module).get("STRIDED", 0))
+        return function(
+            *[_dense(x) if isinstance(x, Tensor) and i not in strided else x for i, x in enumerate(arguments)]
+        )
     # Under a dispatch mode (a FLOP counter, compiled code's first run) PyTorch ignores lazy conjugation inside a
     # kernel. The reference needs it back, and needs autocast off.
     keys, exclude = torch._C.DispatchKey, torch._C._SetExcludeDispatchKeyGuard
@@ -156,7 +131,7 @@ def _register_backward(op: Op) -> Callable[..., Any]:
     tensors = [f"Tensor {name}" for name in ("grad", *op.inputs, *op.kept)]
     schema = [*tensors, *_options(op), "int needs", "str backend"]
     defined = _define(f"{op.name}_backward", schema, count, kernel, lambda *a: blank(*check(a), Tensor.new_empty))
-    flops.count(defined, lambda *arguments: _flops(op, of_forward(arguments))[1])
+    flops.count(defined.op, lambda *arguments: _flops(op, of_forward(arguments))[1])
 
     # Higher derivatives differentiate the reference's backward.
     def setup(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
@@ -181,11 +156,11 @@ def _register_backward(op: Op) -> Callable[..., Any]:
         return _as_result(_transposed(linear, grads, tangents[: 1 + count]))
 
     shared = [op.inputs.index(name) for name in op.shared]
-    _register_vmap(defined, [1 + i for i in shared], lambda *arguments: any(needed(arguments)[i] for i in shared))
-    return _with_autograd(defined, setup, vjp, jvp)
+    _register_vmap(defined.op, [1 + i for i in shared], lambda *arguments: any(needed(arguments)[i] for i in shared))
+    return with_autograd(defined, _library, setup, vjp, jvp)
 
 
-def _register_forward(op: Op, suffix: str = "") -> Any:
+def _register_forward(op: Op, suffix: str = "") -> Operator:
     """With a `suffix` it is a twin, for calls that a kernel will serve."""
     count = len(op.inputs)
 
@@ -202,7 +177,7 @@ def _register_forward(op: Op, suffix: str = "") -> Any:
 
     schema = [*(f"Tensor {name}" for name in op.inputs), *_options(op), "str backend"]
     defined = _define(op.name + suffix, schema, len(op.outputs), kernel, fake, bool(suffix) or not op.waits)
-    flops.count(defined, lambda *arguments: _flops(op, arguments[:-1])[0])
+    flops.count(defined.op, lambda *arguments: _flops(op, arguments[:-1])[0])
     return defined
 
 
@@ -213,7 +188,7 @@ def _register_without_backward(op: Op) -> Callable[..., Any]:
     def call(*arguments: Any) -> Any:
         needs_gradient = torch.is_grad_enabled() and any(x.requires_grad for x in arguments[:count])
         if not needs_gradient and (torch.compiler.is_compiling() or not is_transformed()):
-            return _call(defined, arguments)
+            return defined(*arguments)
         op.describe(*arguments[:-1])
         if arguments[-1] not in ("auto", "reference"):
             raise BackendError(f"{op.name}: the {arguments[-1]} back end cannot serve this call: it has no derivative")
@@ -241,7 +216,7 @@ def _register_with_backward(op: Op) -> Callable[..., Any]:
             return (None,) * (count + len(op.options) + 1)
         saved, needs = ctx.saved_tensors, ctx.needs_input_grad[:count]
         bits = sum(need << i for i, need in enumerate(needs))
-        grads = backward(grad, *saved[:count], *(x.detach() for x in saved[count:]), *ctx.options, bits, ctx.backend)
+        grads = backward(grad, *saved[:count], *[x.detach() for x in saved[count:]], *ctx.options, bits, ctx.backend)
         wanted = [g if need else None for g, need in zip(_as_tuple(grads), needs, strict=True)]
         return (*wanted, *[None] * (len(op.options) + 1))
 
@@ -257,8 +232,8 @@ def _register_with_backward(op: Op) -> Callable[..., Any]:
 
     def forward(suffix: str) -> Callable[..., Any]:
         defined = _register_forward(op, suffix)
-        _register_vmap(defined, [op.inputs.index(name) for name in op.shared], lambda *_: False)
-        return _with_autograd(defined, setup, vjp, jvp)
+        _register_vmap(defined.op, [op.inputs.index(name) for name in op.shared], lambda *_: False)
+        return with_autograd(defined, _library, setup, vjp, jvp)
 
     usual = forward("")
     if not op.waits:

@@ -10,7 +10,7 @@ from freqdg.ops import dispatch
 from freqdg.ops.checks import COMPLEX, REAL, as_integer, check_matches, check_same_device, check_tensor
 from freqdg.ops.flops import fft_flops
 from freqdg.ops.record import Layouts, Op
-from freqdg.ops.reference import working_dtype
+from freqdg.ops.reference import in_working_dtype, working_dtype
 from freqdg.ops.registration import register
 
 # Fewer trailing channels than this would leave most lanes idle, so they are moved to the front instead.
@@ -38,14 +38,14 @@ def _axes(x: Tensor, dim: Sequence[int]) -> tuple[int, int]:
     return first % x.ndim - x.ndim, second % x.ndim - x.ndim
 
 
-def _broadcast(x: Tensor, mask: Tensor, axes: tuple[int, int]) -> tuple[Tensor, Tensor]:
-    """Gives x and the (real-form) mask the same axes, expanding x where the mask is larger."""
+def _broadcast(x: Tensor, mask: Tensor, axes: tuple[int, int]) -> tuple[Tensor, list[int]]:
+    """x, expanded where the (real-form) mask is larger, and the mask's shape on the same axes."""
     rank = max(x.ndim, mask.ndim - 1)
     shape = [1] * (rank - x.ndim) + list(x.shape)
-    mask_shape = [1] * (rank + 1 - mask.ndim) + list(mask.shape[:-1])
+    mask_shape = [1] * (rank + 1 - mask.ndim) + list(mask.shape)
     for axis in range(-rank, 0):
-        size = shape[axis] // 2 + 1 if axis == axes[1] else shape[axis]
-        if mask_shape[axis] == size or mask_shape[axis] == 1:
+        size, own = shape[axis] // 2 + 1 if axis == axes[1] else shape[axis], mask_shape[axis - 1]
+        if own == size or own == 1:
             continue
         if size != 1 or axis in axes:
             spectrum = [n // 2 + 1 if i - x.ndim == axes[1] else n for i, n in enumerate(x.shape)]
@@ -53,26 +53,26 @@ def _broadcast(x: Tensor, mask: Tensor, axes: tuple[int, int]) -> tuple[Tensor, 
                 f"mask has complex shape {list(mask.shape[:-1])}; it must broadcast against {spectrum}, "
                 f"the half spectrum of x {list(x.shape)}"
             )
-        shape[axis] = mask_shape[axis]
-    return (x if shape == list(x.shape) else x.expand(shape)), mask.reshape(*mask_shape, 2)
+        shape[axis] = own
+    return (x if shape == list(x.shape) else x.expand(shape)), mask_shape
 
 
-def _filter_adjacent(x: Tensor, mask: Tensor, axis: int) -> Tensor:
+def _filter_adjacent(x: Tensor, mask: Tensor, mask_shape: Sequence[int], axis: int) -> Tensor:
     """Filters axes `axis` and `axis + 1`. Leading axes are the batch until the mask starts to vary along them."""
-    shared = 0
-    while shared < axis and mask.shape[shared] == 1:
+    shared, shape = 0, list(x.shape)
+    while shared < axis and mask_shape[shared] == 1:
         shared += 1
-    height, width = x.shape[axis], x.shape[axis + 1]
-    groups, channels = math.prod(x.shape[shared:axis]), math.prod(x.shape[axis + 2 :])
-    full = (*mask.shape[:shared], *x.shape[shared:axis], height, width // 2 + 1, *x.shape[axis + 2 :], 2)
-    if mask.shape != full:
+    height, width = shape[axis], shape[axis + 1]
+    groups, channels = math.prod(shape[shared:axis]), math.prod(shape[axis + 2 :])
+    full = [1] * shared + [*shape[shared:axis], height, width // 2 + 1, *shape[axis + 2 :], 2]
+    if list(mask_shape) != full:
         mask = mask.expand(full)
     out = _op(
-        x.reshape(math.prod(x.shape[:shared]), groups, height, width, channels),
+        x.reshape(math.prod(shape[:shared]), groups, height, width, channels),
         mask.reshape(groups, height, width // 2 + 1, channels, 2),
         dispatch.requested(),
     )
-    return out.view(x.shape)
+    return out.view(*shape)
 
 
 def _is_channels_last(x: Tensor) -> bool:
@@ -95,13 +95,15 @@ def spectral_filter(x: Tensor, mask: Tensor, dim: Sequence[int] = (-2, -1)) -> T
         mask = torch.view_as_real(mask.resolve_conj())
     elif mask.ndim == 0 or mask.shape[-1] != 2:
         raise ValueError(f"mask is real with shape {list(mask.shape)}; it must be complex or have a last axis of 2")
-    x, mask = _broadcast(x, mask.to(working_dtype(x.dtype)), (first, second))
+    mask = in_working_dtype(mask, x)
+    x, mask_shape = _broadcast(x, mask, (first, second))
     if (first, second) == (-2, -1) and _is_channels_last(x):
-        return _filter_adjacent(x.movedim(1, 3), mask.movedim(1, 3).contiguous(), 1).movedim(3, 1)
+        mask = mask.reshape(mask_shape).movedim(1, 3).contiguous()
+        return _filter_adjacent(x.movedim(1, 3), mask, mask.shape, 1).movedim(3, 1)
     if second == first + 1 and (second == -1 or math.prod(x.shape[second + 1 :]) >= _FEWEST_CHANNELS):
-        return _filter_adjacent(x, mask, x.ndim + first)
-    x, mask = x.movedim((first, second), (-2, -1)), mask.movedim((first - 1, second - 1), (-3, -2))
-    return _filter_adjacent(x, mask, x.ndim - 2).movedim((-2, -1), (first, second)).contiguous()
+        return _filter_adjacent(x, mask, mask_shape, x.ndim + first)
+    x, mask = x.movedim((first, second), (-2, -1)), mask.reshape(mask_shape).movedim((first - 1, second - 1), (-3, -2))
+    return _filter_adjacent(x, mask, mask.shape, x.ndim - 2).movedim((-2, -1), (first, second)).contiguous()
 
 
 def plain(x: Tensor, mask: Tensor, dim: Sequence[int] = (-2, -1)) -> Tensor:

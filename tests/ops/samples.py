@@ -31,7 +31,7 @@ class Sample:
 
 
 def _features(n):
-    return [torch.rand(n, 5, 2, 3) + 0.1, torch.rand(n, 4, 2, 3) + 0.1]
+    return [torch.rand(n, 9, 2, 1) + 0.1, torch.rand(n, 8, 2, 1) + 0.1]
 
 
 def enhancement(features, width, rank):
@@ -60,7 +60,7 @@ SAMPLES = {
         "low_rank_enhance", lambda n: [torch.randn(n, 5, 4), *enhancement(4, 3, 1)], 1, {"rank": 1, "spectral": False}
     ),
     "pool": Sample("bilinear_pool", _features, 2),
-    "classify": Sample("bilinear_classify", lambda n: [*_features(n), torch.randn(3, 20), torch.randn(3)], 2),
+    "classify": Sample("bilinear_classify", lambda n: [*_features(n), torch.randn(3, 72), torch.randn(3)], 2),
 }
 each_op = pytest.mark.parametrize("sample", SAMPLES.values(), ids=SAMPLES)
 

@@ -162,7 +162,7 @@ def test_a_second_process_pays_nothing(probed):
     code = """
 import torch, freqdg
 from freqdg.ops import dispatch, probe
-dispatch._TRUSTED.clear()
+dispatch._TRUSTS_CPU = False
 runs, apart = [], probe._apart
 probe._apart = lambda *arguments: runs.append(1) or apart(*arguments)
 with dispatch.observe(lambda op, backend, _: print(backend)):

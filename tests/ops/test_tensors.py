@@ -40,7 +40,9 @@ def lazy(x):
 def test_any_layout_of_inputs_and_gradients(target, sample, layout):
     inputs = sample.make(3)
     grad = layout(torch.randn_like(sample.oracle(*inputs)).contiguous().to(target.device))
-    sample.check([layout(x.to(target.device)) for x in inputs], target.device, grad)
+    kept = 1 if layout is expanded and "rank" in sample.options else None  # the oracle needs `down` of full rank
+    inputs = [x.to(target.device) if i == kept else layout(x.to(target.device)) for i, x in enumerate(inputs)]
+    sample.check(inputs, target.device, grad)
 
 
 @each_op

@@ -54,7 +54,8 @@ class Worker {
     b_grad_ = take(plan.slab * plan.panel * plan.operand);
   }
 
-  // Adds to the unnormalised logits [batch, classes] and to |y|^2 [batch]; pooling stores y in `feature` instead.
+  // Adds to the unnormalised logits [batch, classes] and to these samples' |y|^2; pooling stores y in `feature`
+  // instead.
   void forward(Range batch, Range tiles_a, Range tiles_b, double* logits, double* squares, float* feature) {
     walk(batch, tiles_a, tiles_b, false, [&](const Window& window, const Window&, Range slab, const float* b, float*) {
       for (Index i = 0; i < slab.size(); ++i) {
@@ -62,8 +63,11 @@ class Worker {
         products_.ahead.reset();
         expect_operands(a_ + at + plan_.operand, b + at + plan_.operand);
         classes_.expect(args_.weight, window, slab.size(), i);
-        products_.outer(a_ + at, b + at, m_);
-        squares[slab.begin + i] += signed_root(m_, samples_[slab.begin + i].eps, y_ + i * kTileStride);
+        products_.outer(window.extent, a_ + at, b + at, m_);
+        // The classes' product takes whole tiles.
+        if (!feature && window.rows * window.columns < kTileSize) clear(y_ + i * kTileStride, kTileSize);
+        squares[slab.begin + i - batch.begin] +=
+            signed_root(window.extent, m_, samples_[slab.begin + i].eps, y_ + i * kTileStride);
       }
       if (!feature) return classes_.add_logits(window, slab.size(), y_, logits + slab.begin * args_.classes);
       for (Index i = 0; i < window.rows; ++i) window.put_row(y_ + i * kTile, i, false, feature);
@@ -78,24 +82,21 @@ class Worker {
          [&](const Window& window, const Window& next, Range slab, const float* b, float* b_grad) {
            const float* g = scaled_grad + slab.begin * args_.classes;
            if (!args_.weight) {
-             with_type(args_.dtype, [&](auto type) {
-               const auto* grad = static_cast<const decltype(type)*>(args_.grad) + slab.begin * plan_.features;
-               for (Index i = 0; i < kTile; ++i)
-                 window.get_row(grad, i, args_.inverse_norm[slab.begin], y_ + i * kTile);
-             });
+             read_pooled(window, slab.begin);
            } else if (input_grads()) {
              classes_.feature_grad(window, slab.size(), g, y_);
            }
            for (Index i = 0; i < slab.size(); ++i) {
              const Index at = i * plan_.operand;
              products_.ahead.reset();
-             products_.ahead.add(y_ + i * kTileStride, kTile, kTile);
+             if (args_.weight) products_.ahead.add(y_ + i * kTileStride, kTile, kTile);
              if (input_grads()) expect_operands(b_grad + at, a_grad_ + at);
              expect_operands(a_ + at + plan_.operand, b + at + plan_.operand);
              classes_.expect(input_grads() ? args_.weight : nullptr, next, slab.size(), i);
              classes_.expect(weight_grad, window, slab.size(), i);
-             sample_backward(samples_[slab.begin + i], a_ + at, b + at, y_ + i * kTileStride, a_grad_ + at,
-                             b_grad + at);
+             if (!args_.weight) expect_pooled(next, slab.begin);
+             sample_backward(window.extent, samples_[slab.begin + i], a_ + at, b + at, y_ + i * kTileStride,
+                             a_grad_ + at, b_grad + at);
            }
            if (weight_grad) classes_.weight_grad(window, slab.size(), g, y_, slab.begin > batch.begin, weight_grad);
          });
@@ -109,16 +110,40 @@ class Worker {
     products_.ahead.add(second, min<Index>(plan_.operand / kTile, 128), kTile);
   }
 
-  void sample_backward(const Sample& sample, const float* a, const float* b, float* y, float* a_grad, float* b_grad) {
-    products_.outer(a, b, m_);
+  // Where the output has float32's digits, m comes back from it for less than its product costs.
+  bool recovers() const { return !args_.weight && args_.dtype == Dtype::kFloat32 && args_.positions >= 32; }
+
+  void read_pooled(const Window& window, Index sample) const {
+    const float inverse = args_.inverse_norm[sample];
+    with_type(args_.dtype, [&](auto type) {
+      const auto* grad = static_cast<const decltype(type)*>(args_.grad) + sample * plan_.features;
+      for (Index i = 0; i < window.extent.rows; ++i) window.get_row(grad, i, inverse, y_ + i * kTile);
+    });
+    if (!recovers()) return;
+    const float* out = static_cast<const float*>(args_.out) + sample * plan_.features;
+    for (Index i = 0; i < window.extent.rows; ++i)
+      window.get_row(out, i, inverse == 0 ? 0 : 1 / inverse, m_ + i * kTile);
+    undo_signed_root(window.extent, samples_[sample].eps, m_);
+  }
+
+  void expect_pooled(const Window& window, Index sample) {
+    if (!recovers() || window.rows <= 0) return;
+    const Index offset = sample * plan_.features + window.offset;
+    products_.ahead.add(static_cast<const float*>(args_.grad) + offset, window.rows, window.stride);
+    products_.ahead.add(static_cast<const float*>(args_.out) + offset, window.rows, window.stride);
+  }
+
+  void sample_backward(Extent extent, const Sample& sample, const float* a, const float* b, float* y, float* a_grad,
+                       float* b_grad) {
+    if (!recovers()) products_.outer(extent, a, b, m_);
     if (!input_grads()) {
-      signed_root(m_, sample.eps, y);
+      signed_root(extent, m_, sample.eps, y);
       return;
     }
-    if (sample.cancels) products_.refine(a, b, m_);
-    signed_root_backward(sample, m_, y);
-    if (args_.b_grad) products_.add_b_grad(a, m_, b_grad);
-    if (args_.a_grad) products_.add_a_grad(b, m_, a_grad);
+    if (sample.cancels) products_.refine(extent, a, b, m_);
+    signed_root_backward(extent, sample, m_, y);
+    if (args_.b_grad) products_.add_b_grad(extent, a, m_, b_grad);
+    if (args_.a_grad) products_.add_a_grad(extent, b, m_, a_grad);
   }
 
   void pack(const void* data, Index channels, float Sample::* scale, Range slab, Index tile, float* packed,
@@ -132,7 +157,7 @@ class Worker {
   void flush(const float* packed, Index channels, float Sample::* scale, Range slab, Index tile, bool accumulate,
              float* gradient) const {
     for (Index i = slab.begin; gradient && i < slab.end; ++i) {
-      unpack_channels(packed + (i - slab.begin) * plan_.operand, args_.positions, channels, i, tile, samples_[i].*scale,
+      unpack_channels(args_, packed + (i - slab.begin) * plan_.operand, channels, i, tile, samples_[i].*scale,
                       accumulate, gradient);
     }
   }
@@ -202,22 +227,29 @@ class Call {
         samples_(allocate<Sample>(runtime, args.batch)),
         scratch_(runtime, threads_, Worker::scratch_size(args, plan_)) {}
 
-  // Whole samples per task: y waits in cache for its norm.
+  // Whole samples per task, so that y waits in cache for its norm. With too few, the threads share each one.
   void pool() {
-    const Index tasks = min(threads_, args_.batch);
+    const bool by_rows = plan_.tiles_a >= plan_.tiles_b;
+    const Index tiles = max(plan_.tiles_a, plan_.tiles_b);
+    const bool shares = leaves_idle(args_.batch, threads_) && min(tiles, threads_) >= min(args_.batch, threads_);
+    const Index members = shares ? min(tiles, threads_) : 1, tasks = members > 1 ? 1 : min(threads_, args_.batch);
     const PerTask<float> features(runtime_, tasks, plan_.features);
-    double* squares = allocate<double>(runtime_, args_.batch);
-    for_each_sample([&](Index i, Index task) {
-      samples_[i] = describe(args_, i);
-      squares[i] = 0;
-      worker(task).forward({i, i + 1}, {0, plan_.tiles_a}, {0, plan_.tiles_b}, nullptr, squares, features[task]);
-      const float scale = args_.inverse_norm[i] = inverse_norm(squares[i]);
-      with_type(args_.dtype, [&](auto type) {
-        const Index count = plan_.features;
-        const float* from = features[task];
-        auto* to = static_cast<decltype(type)*>(args_.out) + i * count;
-        for (Index j = 0; j < count; j += kLanes) write(to + j, read(from + j, count - j) * scale, count - j);
-      });
+    const PerTask<double> squares(runtime_, tasks * members, 1);
+    parallel(runtime_, tasks, [&](Index task) {
+      const Team team{runtime_, task, members};
+      const Range samples = share(args_.batch, tasks, task);
+      for (Index i = samples.begin; i < samples.end; ++i) {
+        samples_[i] = describe(args_, i);
+        team.run([&](Index part, Index member) {
+          const Range mine = share(tiles, members, part);
+          *squares[member] = 0;
+          worker(member).forward({i, i + 1}, by_rows ? mine : Range{0, plan_.tiles_a},
+                                 by_rows ? Range{0, plan_.tiles_b} : mine, nullptr, squares[member], features[task]);
+        });
+        for (Index part = 1; part < members; ++part) *squares[task] += *squares[task + part];
+        args_.inverse_norm[i] = inverse_norm(*squares[task]);
+        team.run([&](Index part, Index) { normalise(i, features[task], share(plan_.features, members, part)); });
+      }
     });
   }
 
@@ -230,8 +262,9 @@ class Call {
     for (Index stripe = 0; stripe < stripes; ++stripe) clear(sums[stripe], count + args_.batch);
     parallel(runtime_, stripes * parts, [&](Index task) {
       const Index stripe = task % stripes;
-      worker(task).forward(share(args_.batch, parts, task / stripes), {0, plan_.tiles_a},
-                           share(plan_.tiles_b, stripes, stripe), sums[stripe], sums[stripe] + count, nullptr);
+      const Range samples = share(args_.batch, parts, task / stripes);
+      worker(task).forward(samples, {0, plan_.tiles_a}, share(plan_.tiles_b, stripes, stripe), sums[stripe],
+                           sums[stripe] + count + samples.begin, nullptr);
     });
     double* total = sums[0];
     for (Index stripe = 1; stripe < stripes; ++stripe) {
@@ -284,6 +317,16 @@ class Call {
     parallel(runtime_, tasks, [&](Index task) {
       const Range range = share(args_.batch, tasks, task);
       for (Index i = range.begin; i < range.end; ++i) body(i, task);
+    });
+  }
+
+  void normalise(Index sample, const float* y, Range range) const {
+    const float scale = args_.inverse_norm[sample];
+    with_type(args_.dtype, [&](auto type) {
+      auto* to = static_cast<decltype(type)*>(args_.out) + sample * plan_.features;
+      for (Index j = range.begin; j < range.end; j += kLanes) {
+        write(to + j, read(y + j, range.end - j) * scale, range.end - j);
+      }
     });
   }
 

@@ -15,7 +15,8 @@ struct Window {
       : offset(tile_a * kTile * args.channels_b + tile_b * kTile),
         stride(args.channels_b),
         rows(min(kTile, args.channels_a - tile_a * kTile)),
-        columns(min(kTile, args.channels_b - tile_b * kTile)) {}
+        columns(min(kTile, args.channels_b - tile_b * kTile)),
+        extent{extent_of(args, args.channels_a, tile_a), extent_of(args, args.channels_b, tile_b)} {}
 
   // Row i of the tile, padded with zeros.
   template <class T>
@@ -37,6 +38,7 @@ struct Window {
   }
 
   const Index offset, stride, rows, columns;
+  const Extent extent;
 };
 
 // Features are [samples, kTileStride], and logits and their gradients [samples, classes].
@@ -97,12 +99,12 @@ class ClassProducts {
   // y_grad = grad weight
   void feature_grad(const Window& window, Index samples, const float* grad, float* y_grad) const {
     const Strided<float> left = operand({grad, classes_, 1}, samples, classes_);
-    for (Index i = 0; i < kTile; ++i) {
+    for (Index i = 0; i < window.extent.rows; ++i) {
       for (Index k = 0; k < classes_; ++k) window.get_row(weight_ + k * features_, i, 1, copy_ + k * kTile);
       if (paired_) pair_rows(copy_, classes_, kTile, copy_);
       expect_next(weight_, window, i, samples, y_grad);
-      gemm(paired_, samples, kTile, depth(classes_), left, copy_, kTile, y_grad + i * kTile, kTileStride, false,
-           &ahead_);
+      gemm(paired_, samples, window.extent.columns, depth(classes_), left, copy_, kTile, y_grad + i * kTile,
+           kTileStride, false, &ahead_);
     }
   }
 

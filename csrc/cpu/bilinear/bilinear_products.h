@@ -1,7 +1,7 @@
 // The three products of one bilinear tile: m = a^T b, and the gradients of a and b.
 //
-// Operands and their gradients are packed, [positions, kTile]. For paired products (see gemm.h) an operand is instead
-// its pairs of positions, for m, followed in the backward by its pairs of channels, for the gradients.
+// Operands and their gradients are packed, [positions, their extent]. For paired products (see gemm.h) an operand is
+// instead its pairs of positions, for m, followed in the backward by its pairs of channels, for the gradients.
 #pragma once
 
 #include "bilinear/bilinear_tile.h"
@@ -16,7 +16,8 @@ class TileProducts {
   }
   // In the backward, a gradient fits too.
   static Index operand_size(const BilinearArgs& args) {
-    return (takes_pairs(args) ? (args.grad ? 2 : 1) * ceil_div(args.positions, 2) : args.positions) * kTile;
+    const Index rows = takes_pairs(args) ? (args.grad ? 2 : 1) * ceil_div(args.positions, 2) : args.positions;
+    return round_up(rows * extent_of(args, max(args.channels_a, args.channels_b), 0), kTile);
   }
 
   TileProducts(const BilinearArgs& args, float* scratch)
@@ -35,29 +36,29 @@ class TileProducts {
     if (args_.grad) pair_columns(plain_, positions_, operand + depth_ * kTile);
   }
 
-  void outer(const float* a, const float* b, float* m) {
+  void outer(Extent extent, const float* a, const float* b, float* m) {
     for (Index p = 0; p < depth_; p += kBlock) {
-      gemm(paired_, kTile, kTile, min(kBlock, depth_ - p), {a + p * kTile, 1, kTile}, b + p * kTile, kTile, m, kTile,
-           p > 0, &ahead);
+      gemm(paired_, extent.rows, extent.columns, min(kBlock, depth_ - p), {a + p * extent.rows, 1, extent.rows},
+           b + p * extent.columns, extent.columns, m, kTile, p > 0, &ahead);
     }
   }
 
-  void refine(const float* a, const float* b, float* m) const {
+  void refine(Extent extent, const float* a, const float* b, float* m) const {
     if (paired_) a = unpaired(a, plain_), b = unpaired(b, plain_ + positions_ * kTile);
-    refine_cancelled(positions_, a, b, m);
+    refine_cancelled(extent, positions_, a, b, m);
   }
 
   // b_grad += a m_grad
-  void add_b_grad(const float* a, const float* m_grad, float* b_grad) {
+  void add_b_grad(Extent extent, const float* a, const float* m_grad, float* b_grad) {
     if (paired_) pair_rows(m_grad, kTile, kTile, right_);
-    add_product(a, paired_ ? right_ : m_grad, b_grad);
+    add_product(extent, a, paired_ ? right_ : m_grad, b_grad);
   }
 
   // a_grad += b m_grad^T
-  void add_a_grad(const float* b, const float* m_grad, float* a_grad) {
+  void add_a_grad(Extent extent, const float* b, const float* m_grad, float* a_grad) {
     if (paired_) pair_columns(m_grad, kTile, left_);
-    transpose_into_right(paired_ ? left_ : m_grad, paired_ ? kHalf : kTile);
-    add_product(b, right_, a_grad);
+    transpose_into_right(paired_ ? left_ : m_grad, extent.rows, paired_ ? kHalf : extent.columns);
+    add_product({extent.columns, extent.rows}, b, right_, a_grad);
   }
 
   Lookahead ahead;
@@ -84,11 +85,12 @@ class TileProducts {
     return plain;
   }
 
-  void transpose_into_right(const float* from, Index columns) const {
-    for (Index i = 0; i < kTile; i += kLanes) {
+  void transpose_into_right(const float* from, Index rows, Index columns) const {
+    const Index pitch = paired_ ? kHalf : kTile;
+    for (Index i = 0; i < rows; i += kLanes) {
       for (Index j = 0; j < columns; j += kLanes) {
         Floats block[kLanes];
-        unroll<kLanes>([&](auto k) FREQDG_LAMBDA { block[k] = load(from + (i + k) * columns + j); });
+        unroll<kLanes>([&](auto k) FREQDG_LAMBDA { block[k] = load(from + (i + k) * pitch + j); });
         transpose(block);
         float* to = right_ + j * kTile + i;
         unroll<kLanes>([&](auto k) FREQDG_LAMBDA { store(to + k * kTile, block[k]); });
@@ -96,10 +98,15 @@ class TileProducts {
     }
   }
 
-  void add_product(const float* operand, const float* tile, float* total) {
-    const Index depth = paired_ ? kHalf : kTile;
+  void add_product(Extent extent, const float* operand, const float* tile, float* total) {
+    const Index depth = paired_ ? kHalf : extent.rows, pitch = extent.columns;
     const float* channels = paired_ ? operand + depth_ * kTile : operand;
-    gemm(paired_, positions_, kTile, depth, {channels, depth, 1}, tile, kTile, total, kTile, true, &ahead);
+    const Index blocks = ceil_div(positions_, kBlock);
+    for (Index block = 0; block < blocks; ++block) {
+      const Range some = share(positions_, blocks, block);
+      gemm(paired_, some.size(), pitch, depth, {channels + some.begin * depth, depth, 1}, tile, kTile,
+           total + some.begin * pitch, pitch, true, &ahead);
+    }
   }
 
   const BilinearArgs& args_;

@@ -26,6 +26,23 @@ inline void pair_rows(const float* from, Index rows, Index stride, float* to) {
   }
 }
 
+// How much of a tile takes part: its channels, in whole vectors. Paired products take all of it.
+inline Index extent_of(const BilinearArgs& args, Index channels, Index tile) {
+  return takes_pairs(args) ? kTile : min(kTile, round_up(channels - tile * kTile, kLanes));
+}
+struct Extent {
+  Index rows, columns;
+};
+
+// body(the offset of each vector in that part of a tile)
+template <class F>
+FREQDG_INLINE void for_each_vector(Extent extent, F body) {
+  const Index run = extent.columns == kTile ? extent.rows * kTile : extent.columns;
+  for (Index start = 0; start < extent.rows * kTile; start += max(run, kTile)) {
+    for (Index i = start; i < start + run; i += kLanes) body(i);
+  }
+}
+
 struct Sample {
   float scale_a, scale_b, eps;
   bool cancels;  // some entry is negative, so a sum in a b^T may lose its leading digits
@@ -63,12 +80,22 @@ inline Index transposed_positions(Index positions) {
   return positions % kLanes <= kLanes / 8 ? positions / kLanes * kLanes : positions;
 }
 
-// packed[positions, kTile] = scale * (one tile of channels)^T, padded with zeros.
+// packed[positions, its extent] = scale * (one tile of channels)^T, padded with zeros.
 inline void pack_channels(const BilinearArgs& args, const void* data, Index channels, Index sample, Index tile,
                           float scale, float* packed) {
   const Index positions = args.positions, blocked = transposed_positions(positions);
+  const Index pitch = extent_of(args, channels, tile);
   with_type(args.dtype, [&](auto type) {
-    for (Index c = 0; c < kTile; c += kLanes) {
+    if (args.transposed) {
+      const auto* from = static_cast<const decltype(type)*>(data) + sample * positions * channels + tile * kTile;
+      for (Index p = 0; p < positions; ++p, from += channels) {
+        for (Index c = 0; c < pitch; c += kLanes) {
+          store(packed + p * pitch + c, read(from + c, channels - tile * kTile - c) * scale);
+        }
+      }
+      return;
+    }
+    for (Index c = 0; c < pitch; c += kLanes) {
       const Index first = tile * kTile + c, rows = channels - first;
       const auto* from = static_cast<const decltype(type)*>(data) + (sample * channels + first) * positions;
       const auto* later = from + (c < kTile / 2 ? kTile / 2 : channels - kTile / 2) * positions;
@@ -85,21 +112,22 @@ inline void pack_channels(const BilinearArgs& args, const void* data, Index chan
         }
         transpose(block);
         unroll<kLanes>([&](auto i) FREQDG_LAMBDA {
-          if (p + i < positions) store(packed + (p + i) * kTile + c, block[i]);
+          if (p + i < positions) store(packed + (p + i) * pitch + c, block[i]);
         });
       }
       for (Index p = blocked; p < positions; ++p) {
         for (int i = 0; i < kLanes; ++i)
-          packed[p * kTile + c + i] = read(from + i * positions + p, i < rows)[0] * scale;
+          packed[p * pitch + c + i] = read(from + i * positions + p, i < rows)[0] * scale;
       }
     }
   });
 }
 
 // The reverse, into a float32 gradient.
-inline void unpack_channels(const float* packed, Index positions, Index channels, Index sample, Index tile, float scale,
-                            bool accumulate, float* gradient) {
-  const Index blocked = transposed_positions(positions);
+inline void unpack_channels(const BilinearArgs& args, const float* packed, Index channels, Index sample, Index tile,
+                            float scale, bool accumulate, float* gradient) {
+  const Index positions = args.positions, blocked = transposed_positions(positions);
+  const Index pitch = extent_of(args, channels, tile);
   for (Index c = 0; c < kTile && tile * kTile + c < channels; c += kLanes) {
     const Index first = tile * kTile + c, rows = min<Index>(channels - first, kLanes);
     float* to = gradient + (sample * channels + first) * positions;
@@ -108,7 +136,7 @@ inline void unpack_channels(const float* packed, Index positions, Index channels
       Floats block[kLanes];
       unroll<kLanes>([&](auto i) FREQDG_LAMBDA {
         __builtin_prefetch(later + (p + i) * kLanes);
-        block[i] = load(packed + min(p + i, positions - 1) * kTile + c) * scale;
+        block[i] = load(packed + min(p + i, positions - 1) * pitch + c) * scale;
       });
       transpose(block);
       unroll<kLanes>([&](auto i) FREQDG_LAMBDA {
@@ -118,47 +146,55 @@ inline void unpack_channels(const float* packed, Index positions, Index channels
     }
     for (Index p = blocked; p < positions; ++p) {
       for (Index i = 0; i < rows; ++i) {
-        to[i * positions + p] = (accumulate ? to[i * positions + p] : 0) + packed[p * kTile + c + i] * scale;
+        to[i * positions + p] = (accumulate ? to[i * positions + p] : 0) + packed[p * pitch + c + i] * scale;
       }
     }
   }
 }
 
 // y = m / sqrt(|m| + eps); returns the sum of squares.
-inline float signed_root(const float* m, float eps, float* y) {
-  Floats squares[4] = {};
-  for (Index i = 0; i < kTileSize; i += 4 * kLanes) {
-    unroll<4>([&](auto j) FREQDG_LAMBDA {
-      const Floats x = load(m + i + j * kLanes), root = x * rsqrt(abs(x) + eps);
-      squares[j] += root * root;
-      store(y + i + j * kLanes, root);
-    });
-  }
-  return sum(squares[0] + squares[1] + squares[2] + squares[3]);
+inline float signed_root(Extent extent, const float* m, float eps, float* y) {
+  Floats squares{}, earlier{};  // in turn, so that neither waits for its last sum
+  for_each_vector(extent, [&](Index i) FREQDG_LAMBDA {
+    const Floats x = load(m + i), root = x * rsqrt(abs(x) + eps), total = earlier + root * root;
+    earlier = squares, squares = total;
+    store(y + i, root);
+  });
+  return sum(squares + earlier);
+}
+
+// From y back to m, in place.
+inline void undo_signed_root(Extent extent, float eps, float* m) {
+  for_each_vector(extent, [&](Index i) FREQDG_LAMBDA {
+    const Floats y = load(m + i), square = y * y + 4 * eps;
+    store(m + i, (0.5f * y) * (abs(y) + square * rsqrt(square)));
+  });
 }
 
 // The root's slope is steepest at zero, just where a cancelled float32 sum has no correct digits, and those few
 // entries dominate the gradient. So entries far below |a_i| |b_j| are summed again in float64.
-inline void refine_cancelled(Index positions, const float* a, const float* b, float* m) {
+inline void refine_cancelled(Extent extent, Index positions, const float* a, const float* b, float* m) {
   constexpr float kCancelled = 0x1p-11f;
   float norms[2][kTile];
-  for (Index c = 0; c < kTile; c += kLanes) {
-    Floats squares_a{}, squares_b{};
-    for (Index p = 0; p < positions; ++p) {
-      squares_a += load(a + p * kTile + c) * load(a + p * kTile + c);
-      squares_b += load(b + p * kTile + c) * load(b + p * kTile + c);
+  const auto measure = [=](const float* operand, Index pitch, float* to) {
+    for (Index c = 0; c < pitch; c += kLanes) {
+      Floats squares{};
+      for (Index p = 0; p < positions; ++p) squares += load(operand + p * pitch + c) * load(operand + p * pitch + c);
+      store(to + c, squares * rsqrt(squares + 0x1p-124f));
     }
-    store(norms[0] + c, squares_a * rsqrt(squares_a + 0x1p-124f) * kCancelled);
-    store(norms[1] + c, squares_b * rsqrt(squares_b + 0x1p-124f));
-  }
-  for (Index i = 0; i < kTile; ++i) {
+  };
+  measure(a, extent.rows, norms[0]), measure(b, extent.columns, norms[1]);
+  for (Index i = 0; i < extent.rows; ++i) {
     std::uint64_t suspects = 0;
-    for (Index j = 0; j < kTile; j += kLanes) {
-      suspects |= std::uint64_t{lanes_below(abs(load(m + i * kTile + j)), load(norms[1] + j) * norms[0][i])} << j;
+    for (Index j = 0; j < extent.columns; j += kLanes) {
+      const Floats least = load(norms[1] + j) * (norms[0][i] * kCancelled);
+      suspects |= std::uint64_t{lanes_below(abs(load(m + i * kTile + j)), least)} << j;
     }
     for (; suspects != 0; suspects &= suspects - 1) {
       const int j = __builtin_ctzll(suspects);
-      const auto term = [&](Index p) { return static_cast<double>(a[p * kTile + i]) * b[p * kTile + j]; };
+      const auto term = [&](Index p) {
+        return static_cast<double>(a[p * extent.rows + i]) * b[p * extent.columns + j];
+      };
       double even = positions % 2 ? term(positions - 1) : 0, odd = 0;
       for (Index p = 0; p + 1 < positions; p += 2) even += term(p), odd += term(p + 1);
       m[i * kTile + j] = static_cast<float>(even + odd);
@@ -167,13 +203,13 @@ inline void refine_cancelled(Index positions, const float* a, const float* b, fl
 }
 
 // Takes m and the gradient that reaches y directly; leaves m's gradient in `m`, and y in `dy`.
-inline void signed_root_backward(const Sample& sample, float* m, float* dy) {
+inline void signed_root_backward(Extent extent, const Sample& sample, float* m, float* dy) {
   const float eps = sample.eps, along = sample.along;
-  for (Index i = 0; i < kTileSize; i += kLanes) {
+  for_each_vector(extent, [&](Index i) FREQDG_LAMBDA {
     const Floats x = load(m + i), r = rsqrt(abs(x) + eps), y = x * r;
     store(m + i, (load(dy + i) - y * along) * r * (0.5f + (0.5f * eps) * (r * r)));
     store(dy + i, y);
-  }
+  });
 }
 
 }  // namespace freqdg::FREQDG_ISA

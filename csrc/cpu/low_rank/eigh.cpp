@@ -6,85 +6,187 @@ namespace {
 constexpr Index kWidth = kLanesOf<double>;
 constexpr double kNegligible = 1e-20;  // beside a trace of 1; also keeps every square far from underflow
 
-// Reduces the matrix to a real tridiagonal one (diagonal, off) by reflectors I - tau v v^H.
-// Row k is left holding reflector k's v, which is zero up to column k and 1 at k + 1.
+// Fewer columns than this are not worth sharing out, nor a basis worth rotating in slabs.
+constexpr Index kWideEnough = 64;
+
+// body(whole vectors of the columns from `first` on), shared among the team if there are enough.
+template <class F>
+void for_columns(const Team& team, Index first, Index n, Index least, F body) {
+  const Index start = first / kWidth, vectors = ceil_div(n, kWidth) - start;
+  const Team some{team.runtime, team.first, max<Index>(min(team.size, (n - first) / least), 1)};
+  some.run([&](Index part, Index) {
+    const Range mine = share(vectors, some.size, part);
+    body(Range{(start + mine.begin) * kWidth, (start + mine.end) * kWidth});
+  });
+}
+
+// Turns row k into the v of a reflector I - tau v v^H: zero up to column k, and 1 at k + 1. Returns the entry that it
+// leaves beside the diagonal.
 template <bool IsComplex>
-void tridiagonalise(Index n, Planes a, double* diagonal, double* off, Planes tau, Planes w) {
+double make_reflector(Index n, Index k, Planes v, double& tau_re, double& tau_im) {
+  const Index start = (k + 1) / kWidth * kWidth;
+  for (Index j = start; j <= k; ++j) {
+    v.re[j] = 0;
+    if (IsComplex) v.im[j] = 0;
+  }
+  Doubles squares{};
+  for (Index j = start; j < n; j += kWidth) {
+    squares += load(v.re + j) * load(v.re + j);
+    if (IsComplex) squares += load(v.im + j) * load(v.im + j);
+  }
+  const double norm = __builtin_sqrt(sum(squares));
+  tau_re = tau_im = 0;
+  if (norm <= kNegligible) return 0;
+
+  // Column k is the conjugate of row k.
+  const double alpha_re = v.re[k + 1], alpha_im = IsComplex ? -v.im[k + 1] : 0;
+  const double beta = -__builtin_copysign(norm, alpha_re);
+  tau_re = (beta - alpha_re) / beta, tau_im = -alpha_im / beta;
+  const double size = (alpha_re - beta) * (alpha_re - beta) + alpha_im * alpha_im;
+  const double sr = (alpha_re - beta) / size, si = -alpha_im / size;
+  for (Index j = start; j < n; j += kWidth) {
+    const Doubles re = load(v.re + j), im = IsComplex ? -load(v.im + j) : Doubles{};
+    store(v.re + j, re * sr - im * si);
+    if (IsComplex) store(v.im + j, re * si + im * sr);
+  }
+  v.re[k + 1] = 1;
+  if (IsComplex) v.im[k + 1] = 0;
+  return beta;
+}
+
+// On some columns of `Rows` rows from i on: A -= v w^H + w v^H, and then, if there is a next reflector u, p += A u.
+template <bool IsComplex, int Rows, bool HasNext>
+FREQDG_INLINE void update_rows(Planes a, Index stride, Index i, Range columns, Planes v, Planes w, Planes u, Planes p) {
+  for (Index j = columns.begin; j < columns.end; j += kWidth) {
+    const Doubles xr = load(v.re + j), yr = load(w.re + j);
+    const Doubles xi = IsComplex ? load(v.im + j) : Doubles{}, yi = IsComplex ? load(w.im + j) : Doubles{};
+    Doubles pr = HasNext ? load(p.re + j) : Doubles{}, pi = HasNext && IsComplex ? load(p.im + j) : Doubles{};
+    unroll<Rows>([&](auto r) FREQDG_LAMBDA {
+      const Index row = i + r, at = row * stride + j;
+      Doubles re = load(a.re + at) - yr * v.re[row] - xr * w.re[row];
+      if constexpr (IsComplex) {
+        re = re - yi * v.im[row] - xi * w.im[row];
+        const Doubles im = load(a.im + at) - yr * v.im[row] + yi * v.re[row] - xr * w.im[row] + xi * w.re[row];
+        if (HasNext) pr += im * u.im[row], pi = pi + re * u.im[row] - im * u.re[row];
+        store(a.im + at, im);
+      }
+      if (HasNext) pr += re * u.re[row];
+      store(a.re + at, re);
+    });
+    if (HasNext) store(p.re + j, pr);
+    if (HasNext && IsComplex) store(p.im + j, pi);
+  }
+}
+
+// Reduces the matrix to a real tridiagonal one (diagonal, off). Row k is left holding reflector k's v. One pass over
+// the matrix applies a reflector and multiplies the next one by the result. `w` and `p` start as zeros.
+template <bool IsComplex>
+void tridiagonalise(const Team& team, Index n, Planes a, double* diagonal, double* off, Planes tau, Planes w,
+                    Planes p) {
   const Index stride = eigh_stride(n);
+  Planes v = w;
   for (Index k = 0; k < n; ++k) {
-    double *vr = a.re + k * stride, *vi = IsComplex ? a.im + k * stride : nullptr;
+    const Planes u{a.re + k * stride, IsComplex ? a.im + k * stride : nullptr};
+    update_rows<IsComplex, 1, false>(a, stride, k, {k / kWidth * kWidth, n}, v, w, u, p);
+    diagonal[k] = u.re[k];
+    off[k] = make_reflector<IsComplex>(n, k, u, tau.re[k], tau.im[k]);
+    for_columns(team, k + 1, n, kWideEnough, [&](Range columns) {
+      constexpr int kRows = IsComplex ? 2 : 4;
+      clear(p.re + columns.begin, columns.size()), clear(p.im + columns.begin, columns.size());
+      Index i = k + 1;
+      for (; i + kRows <= n; i += kRows) update_rows<IsComplex, kRows, true>(a, stride, i, columns, v, w, u, p);
+      for (; i < n; ++i) update_rows<IsComplex, 1, true>(a, stride, i, columns, v, w, u, p);
+    });
+
+    // w = tau A v - (|tau|^2 v^H A v / 2) v
+    v = u;
     const Index start = (k + 1) / kWidth * kWidth;
-    diagonal[k] = vr[k];
-    for (Index j = start; j <= k; ++j) {
-      vr[j] = 0;
-      if (IsComplex) vi[j] = 0;
-    }
-    Doubles squares{};
-    for (Index j = start; j < n; j += kWidth) {
-      squares += load(vr + j) * load(vr + j);
-      if (IsComplex) squares += load(vi + j) * load(vi + j);
-    }
-    const double norm = __builtin_sqrt(sum(squares));
-    off[k] = tau.re[k] = tau.im[k] = 0;
-    if (norm <= kNegligible) continue;
-
-    // Column k is the conjugate of row k.
-    const double alpha_re = vr[k + 1], alpha_im = IsComplex ? -vi[k + 1] : 0;
-    const double beta = off[k] = -__builtin_copysign(norm, alpha_re);
-    const double tr = tau.re[k] = (beta - alpha_re) / beta, ti = tau.im[k] = -alpha_im / beta;
-    const double size = (alpha_re - beta) * (alpha_re - beta) + alpha_im * alpha_im;
-    const double sr = (alpha_re - beta) / size, si = -alpha_im / size;
-    for (Index j = start; j < n; j += kWidth) {
-      const Doubles re = load(vr + j), im = IsComplex ? -load(vi + j) : Doubles{};
-      store(vr + j, re * sr - im * si);
-      if (IsComplex) store(vi + j, re * si + im * sr);
-    }
-    vr[k + 1] = 1;
-    if (IsComplex) vi[k + 1] = 0;
-
-    // w = tau A v - (|tau|^2 v^H A v / 2) v, then A -= v w^H + w v^H.
+    const double tr = tau.re[k], ti = tau.im[k];
     Doubles quadratic{};
     for (Index j = start; j < n; j += kWidth) {
-      Doubles rr{}, ii{}, ri{}, ir{};
-      for (Index i = k + 1; i < n; ++i) {
-        const Doubles re = load(a.re + i * stride + j);
-        rr += re * vr[i];
-        if (IsComplex) {
-          const Doubles im = load(a.im + i * stride + j);
-          ii += im * vi[i], ri += re * vi[i], ir += im * vr[i];
-        }
-      }
-      const Doubles re = rr + ii, im = ri - ir;
-      quadratic += load(vr + j) * re;
-      if (IsComplex) quadratic += load(vi + j) * im;
-      store(w.re + j, re * tr - im * ti);
-      store(w.im + j, re * ti + im * tr);
+      quadratic += load(v.re + j) * load(p.re + j);
+      if (IsComplex) quadratic += load(v.im + j) * load(p.im + j);
     }
     const double shift = 0.5 * (tr * tr + ti * ti) * sum(quadratic);
     for (Index j = start; j < n; j += kWidth) {
-      store(w.re + j, load(w.re + j) - load(vr + j) * shift);
-      if (IsComplex) store(w.im + j, load(w.im + j) - load(vi + j) * shift);
-    }
-    for (Index i = k + 1; i < n; ++i) {
-      const double pr = vr[i], pi = IsComplex ? vi[i] : 0, qr = w.re[i], qi = w.im[i];
-      for (Index j = start; j < n; j += kWidth) {
-        const Doubles xr = load(vr + j), yr = load(w.re + j);
-        Doubles re = load(a.re + i * stride + j) - yr * pr - xr * qr;
-        if (IsComplex) {
-          const Doubles xi = load(vi + j), yi = load(w.im + j);
-          re = re - yi * pi - xi * qi;
-          store(a.im + i * stride + j, load(a.im + i * stride + j) - yr * pi + yi * pr - xr * qi + xi * qr);
-        }
-        store(a.re + i * stride + j, re);
-      }
+      const Doubles re = load(p.re + j), im = load(p.im + j);
+      store(w.re + j, re * tr - im * ti - load(v.re + j) * shift);
+      if (IsComplex) store(w.im + j, re * ti + im * tr - load(v.im + j) * shift);
     }
   }
 }
 
-// Diagonalises the tridiagonal matrix with Wilkinson shifts, rotating the rows of `basis` along.
-void diagonalise(Index n, double* d, double* e, double* basis) {
+// Rotations of neighbouring rows of the basis, applied at once: that hides behind the chain that finds the next one.
+struct Rotations {
+  void start(Index, Index) const {}
+  FREQDG_INLINE void add(Index i, double c, double s) const {
+    double *upper = basis + i * eigh_stride(n), *lower = upper + eigh_stride(n);
+    for (Index j = 0; j < n; j += kWidth) {
+      const Doubles x = load(upper + j), y = load(lower + j);
+      store(lower + j, x * s + y * c);
+      store(upper + j, x * c - y * s);
+    }
+  }
+  void finish() const {}
+
+  Index n;
+  double* basis;
+};
+
+// The same for a large basis: several sweeps at a time, on slabs of columns that stay in cache.
+class DeferredRotations {
+ public:
+  DeferredRotations(const Team& team, Index n, double* basis, double* angles)
+      : team_(team), n_(n), basis_(basis), angles_(angles) {}
+
+  // A sweep, which adds the rotations from high - 1 down to low.
+  void start(Index low, Index high) {
+    if (count_ == kDeferredSweeps) finish();
+    current_ = angles_ + 2 * n_ * count_;
+    sweeps_[count_++] = {low, high};
+  }
+  FREQDG_INLINE void add(Index i, double c, double s) const { current_[2 * i] = c, current_[2 * i + 1] = s; }
+  void finish() {
+    for_columns(team_, 0, n_, kWideEnough / 2, [&](Range columns) {
+      for (Index j = columns.begin; j < columns.end; j += 4 * kWidth) {
+        with_constant<4>(min<Index>((columns.end - j) / kWidth, 4), [&](auto vectors) { rotate<vectors>(j); });
+      }
+    });
+    count_ = 0;
+  }
+
+ private:
+  template <int Vectors>
+  void rotate(Index column) const {
+    const Index stride = eigh_stride(n_);
+    for (Index sweep = 0; sweep < count_; ++sweep) {
+      const double* angles = angles_ + 2 * n_ * sweep;
+      double* lower = basis_ + sweeps_[sweep].end * stride + column;
+      Doubles y[Vectors];
+      unroll<Vectors>([&](auto v) FREQDG_LAMBDA { y[v] = load(lower + v * kWidth); });
+      for (Index i = sweeps_[sweep].end - 1; i >= sweeps_[sweep].begin; --i, lower -= stride) {
+        const double c = angles[2 * i], s = angles[2 * i + 1];
+        unroll<Vectors>([&](auto v) FREQDG_LAMBDA {
+          const Doubles x = load(lower - stride + v * kWidth);
+          store(lower + v * kWidth, x * s + y[v] * c);
+          y[v] = x * c - y[v] * s;
+        });
+      }
+      unroll<Vectors>([&](auto v) FREQDG_LAMBDA { store(lower + v * kWidth, y[v]); });
+    }
+  }
+
+  const Team& team_;
+  const Index n_;
+  double *const basis_, *const angles_, *current_ = nullptr;
+  Range sweeps_[kDeferredSweeps];
+  Index count_ = 0;
+};
+
+// Diagonalises the tridiagonal matrix with Wilkinson shifts, rotating the rows of the basis along.
+template <class R>
+void diagonalise(Index n, double* d, double* e, R rotations) {
   constexpr int kMostIterations = 60;
-  const Index stride = eigh_stride(n);
   for (Index low = 0; low < n; ++low) {
     for (int iteration = 0; iteration < kMostIterations; ++iteration) {
       Index high = low;
@@ -98,6 +200,7 @@ void diagonalise(Index n, double* d, double* e, double* basis) {
       // Each rotation waits for the one before. The next squared length is therefore built from the division alone,
       // and the slower root runs beside it.
       double g = d[high] - shift, s = 1, c = 1, s_squared = 1, moved = 0;
+      rotations.start(low, high);
       for (Index i = high - 1; i >= low; --i) {
         double f = s * e[i], square = s_squared * (e[i] * e[i]) + g * g;
         const double b = c * e[i], below = d[i + 1] - moved;
@@ -108,18 +211,14 @@ void diagonalise(Index n, double* d, double* e, double* basis) {
         moved = (f * u) * reciprocal;
         d[i + 1] = below + moved;
         g = (g * u) * reciprocal - b;
-        double *upper = basis + i * stride, *lower = upper + stride;
-        for (Index j = 0; j < n; j += kWidth) {
-          const Doubles x = load(upper + j), y = load(lower + j);
-          store(lower + j, x * s + y * c);
-          store(upper + j, x * c - y * s);
-        }
+        rotations.add(i, c, s);
       }
       d[low] -= moved;
       e[low] = g;
       e[high] = 0;
     }
   }
+  rotations.finish();
 }
 
 // v = H_0 H_1 ... v, on a slab of columns narrow enough to stay in the first-level cache.
@@ -162,16 +261,18 @@ void reflect(Index n, Planes reflectors, Planes tau, Planes v, Index column) {
 }
 
 template <bool IsComplex>
-void solve(Index n, Planes matrix, double* values, Planes vectors, double* workspace) {
+void solve(const Team& team, Index n, Planes matrix, double* values, Planes vectors, double* workspace) {
   const Index stride = eigh_stride(n);
   const auto row = [&](Index i) { return workspace + (n + i) * stride; };
   double *basis = workspace, *diagonal = row(0), *off = row(1);
   const Planes tau{row(2), row(3)};
-  tridiagonalise<IsComplex>(n, matrix, diagonal, off, tau, {row(4), row(5)});
+  clear(row(4), 4 * stride);
+  tridiagonalise<IsComplex>(team, n, matrix, diagonal, off, tau, {row(4), row(5)}, {row(6), row(7)});
 
   clear(basis, n * stride);
   for (Index i = 0; i < n; ++i) basis[i * stride + i] = 1;
-  diagonalise(n, diagonal, off, basis);
+  n <= kWideEnough ? diagonalise(n, diagonal, off, Rotations{n, basis})
+                   : diagonalise(n, diagonal, off, DeferredRotations(team, n, basis, row(8)));
 
   clear(vectors.re, n * stride);
   if (IsComplex) clear(vectors.im, n * stride);
@@ -182,13 +283,17 @@ void solve(Index n, Planes matrix, double* values, Planes vectors, double* works
     for (Index j = 0; j < n; ++j) vectors.re[j * stride + place] = basis[i * stride + j];
   }
   // The stride's spare vector lets the last slab overhang.
-  for (Index column = 0; column < n; column += 2 * kWidth) reflect<IsComplex, 2>(n, matrix, tau, vectors, column);
+  const Team some{team.runtime, team.first, n < kWideEnough ? 1 : team.size};
+  some.run([&](Index part, Index) {
+    const Range slabs = share(ceil_div(n, 2 * kWidth), some.size, part);
+    for (Index i = slabs.begin; i < slabs.end; ++i) reflect<IsComplex, 2>(n, matrix, tau, vectors, 2 * kWidth * i);
+  });
 }
 
 }  // namespace
 
-void eigh(Index n, Planes matrix, double* values, Planes vectors, double* workspace) {
-  (matrix.im ? solve<true> : solve<false>)(n, matrix, values, vectors, workspace);
+void eigh(const Team& team, Index n, Planes matrix, double* values, Planes vectors, double* workspace) {
+  (matrix.im ? solve<true> : solve<false>)(team, n, matrix, values, vectors, workspace);
 }
 
 }  // namespace freqdg::FREQDG_ISA

@@ -2,7 +2,7 @@
 // Complex matrices are two planes, so every inner loop is a plain multiply-add along a row.
 #pragma once
 
-#include "support/simd.h"
+#include "support/parallel.h"
 
 namespace freqdg::FREQDG_ISA {
 
@@ -11,10 +11,11 @@ struct Planes {
   double *re, *im;
 };
 
+constexpr Index kDeferredSweeps = 32;
 constexpr Index eigh_stride(Index n) { return round_up(n, kLanesOf<double>) + kLanesOf<double>; }
-constexpr Index eigh_workspace(Index n) { return (n + 8) * eigh_stride(n); }
+constexpr Index eigh_workspace(Index n) { return (n + 8 + 2 * kDeferredSweeps) * eigh_stride(n); }
 
 // `matrix` has trace at most 1 and is destroyed. Eigenvalues come out descending, eigenvectors as columns.
-void eigh(Index n, Planes matrix, double* values, Planes vectors, double* workspace);
+void eigh(const Team& team, Index n, Planes matrix, double* values, Planes vectors, double* workspace);
 
 }  // namespace freqdg::FREQDG_ISA

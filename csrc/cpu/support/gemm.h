@@ -117,6 +117,43 @@ void gemm(Index rows, Index columns, Index depth, Strided<T> a, const T* b, Inde
   }
 }
 
+// gemm for operands beyond the cache: pieces of both are copied close together first. `spare` holds kGemmSpare bytes.
+constexpr Index kGemmDepthBytes = 1024, kGemmBlockRows = 20 * kGemmRows;
+constexpr Index kGemmSpare = kGemmDepthBytes * (kGemmBlockRows + 16 + kGemmVectors * kLanes);
+
+template <class T>
+void blocked_gemm(Index rows, Index columns, Index depth, Strided<T> a, const T* b, Index ldb, T* c, Index ldc,
+                  bool accumulate, T* spare) {
+  constexpr Index kPanel = kGemmVectors * kLanesOf<T>, kDepth = kGemmDepthBytes / sizeof(T);
+  if (max(rows, columns) * depth * sizeof(T) <= 256 << 10)
+    return gemm(rows, columns, depth, a, b, ldb, c, ldc, accumulate);
+  const Index blocks = ceil_div(rows, kGemmBlockRows);
+  T *panel = spare, *copy = spare + kDepth * kPanel;
+  for (Index first = 0; first < depth; first += kDepth) {
+    const Index steps = min(kDepth, depth - first);
+    for (Index block = 0; block < blocks; ++block) {
+      const Range some = share(rows, blocks, block);
+      Strided<T> left{a.data + some.begin * a.row_stride + first * a.column_stride, a.row_stride, a.column_stride};
+      if (a.row_stride == 1) {
+        constexpr Index kPitch = kGemmBlockRows + 16;
+        for (Index k = 0; k < steps; ++k) {
+          __builtin_memcpy(copy + k * kPitch, left.data + k * a.column_stride, some.size() * sizeof(T));
+        }
+        left = {copy, 1, kPitch};
+      }
+      for (Index j = 0; j < columns; j += kPanel) {
+        const Index width = min(kPanel, columns - j);
+        for (Index k = 0; k < steps; ++k) {
+          const T* from = b + (first + k) * ldb + j;
+          __builtin_prefetch(from + kPanel, 0, 2);
+          for (Index v = 0; v < width; v += kLanesOf<T>) store(panel + k * kPanel + v, load(from + v));
+        }
+        gemm(some.size(), width, steps, left, panel, kPanel, c + some.begin * ldc + j, ldc, accumulate || first > 0);
+      }
+    }
+  }
+}
+
 inline void gemm(bool paired, Index rows, Index columns, Index depth, Strided<float> a, const float* b, Index ldb,
                  float* c, Index ldc, bool accumulate, Lookahead* ahead) {
   paired ? gemm<float, true>(rows, columns, depth, a, b, ldb, c, ldc, accumulate, ahead)

@@ -5,11 +5,20 @@ from torch import Tensor
 
 from freqdg.ops.native import engine
 
+STRIDED = 2  # so many leading inputs come with their own strides
+
 
 def _call(a: Tensor, b: Tensor, weight: Tensor | None, eps: float, *tensors: Tensor | None) -> None:
+    transposed = not a.is_contiguous() and a.mT.is_contiguous() and b.mT.is_contiguous()  # as from channels_last
+    a, b = (a, b) if transposed else (a.contiguous(), b.contiguous())
     sizes = (a.shape[0], a.shape[1], b.shape[1], a.shape[2], 0 if weight is None else weight.shape[0])
     engine.current().bilinear(
-        torch.get_num_threads(), engine.DTYPE_CODES[a.dtype], *sizes, eps, *engine.addresses(a, b, weight, *tensors)
+        torch.get_num_threads(),
+        engine.DTYPE_CODES[a.dtype],
+        *sizes,
+        eps,
+        transposed,
+        *engine.addresses(a, b, weight, *tensors),
     )
 
 
@@ -31,9 +40,9 @@ def backward(
     eps: float,
     needs: Sequence[bool],
 ) -> tuple[Tensor | None, ...]:
-    a_grad = torch.empty_like(a, dtype=torch.float32) if needs[0] else None
-    b_grad = torch.empty_like(b, dtype=torch.float32) if needs[1] else None
+    a_grad = a.new_empty(a.shape, dtype=torch.float32) if needs[0] else None
+    b_grad = b.new_empty(b.shape, dtype=torch.float32) if needs[1] else None
     weight_grad = torch.empty_like(weight) if weight is not None and needs[2] else None
     _call(a, b, weight, eps, grad, out, inverse_norm, a_grad, b_grad, weight_grad)
-    input_grads = [None if g is None else g.to(a.dtype) for g in (a_grad, b_grad)]
+    input_grads = [g if g is None or g.dtype == a.dtype else g.to(a.dtype) for g in (a_grad, b_grad)]
     return *input_grads, weight_grad

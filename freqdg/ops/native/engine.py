@@ -47,7 +47,11 @@ def engines() -> list[Any]:
 
 
 def current() -> Any:
-    cap = os.environ.get("FREQDG_CPU_ISA") or ISAS[-1]
+    return _capped(os.environ.get("FREQDG_CPU_ISA") or ISAS[-1])
+
+
+@cache
+def _capped(cap: str) -> Any:
     if cap not in ISAS:
         raise ValueError(f"FREQDG_CPU_ISA is {cap!r}; it must be one of {', '.join(ISAS)}")
     return engines()[: ISAS.index(cap) + 1][-1]

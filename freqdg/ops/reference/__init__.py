@@ -12,6 +12,11 @@ def working_dtype(dtype: torch.dtype) -> torch.dtype:
     return torch.float64 if dtype == torch.float64 else torch.float32
 
 
+def in_working_dtype(weight: Tensor, x: Tensor) -> Tensor:
+    dtype = working_dtype(x.dtype)
+    return weight if weight.dtype == dtype else weight.to(dtype)
+
+
 def magnitude(x: Tensor, axes: tuple[int, ...]) -> Tensor:
     """The largest along `axes`, such that it and its inverse are normal numbers. It has no derivative."""
     x, dtype = x.detach(), working_dtype(x.dtype)
