@@ -134,3 +134,20 @@ def test_second_derivatives_are_right_with_ties_away_from_the_cut():
 def test_bad_arguments_are_named(x, rank, kind, message):
     with pytest.raises(kind, match=message):
         low_rank_project(x, rank)
+
+
+@pytest.mark.parametrize(
+    ("shape", "dtype"), [((3000, 9), torch.complex64), ((700, 150), torch.complex64), ((300, 270), torch.float32)]
+)
+@pytest.mark.parametrize("dominant", [1, 1000])
+def test_threads_share_one_large_matrix(target, threads, shape, dtype, dominant):
+    if not target.isa:
+        pytest.skip("this is about the CPU kernel's threads")
+    rank = shape[1] // 3
+    values = torch.linspace(2, 1, shape[1])
+    values[0] *= dominant
+    values[rank:] *= 0.7
+    x = oracles.with_spectrum(1, shape[0], values, dtype)
+    for count in (1, 5):
+        threads(count)
+        assert_matches(low_rank_project, oracles.low_rank_project, [x], tolerances=PROJECTION_TOLERANCES, rank=rank)

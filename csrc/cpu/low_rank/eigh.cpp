@@ -8,17 +8,7 @@ constexpr double kNegligible = 1e-20;  // beside a trace of 1; also keeps every 
 
 // Fewer columns than this are not worth sharing out, nor a basis worth rotating in slabs.
 constexpr Index kWideEnough = 64;
-
-// body(whole vectors of the columns from `first` on), shared among the team if there are enough.
-template <class F>
-void for_columns(const Team& team, Index first, Index n, Index least, F body) {
-  const Index start = first / kWidth, vectors = ceil_div(n, kWidth) - start;
-  const Team some{team.runtime, team.first, max<Index>(min(team.size, (n - first) / least), 1)};
-  some.run([&](Index part, Index) {
-    const Range mine = share(vectors, some.size, part);
-    body(Range{(start + mine.begin) * kWidth, (start + mine.end) * kWidth});
-  });
-}
+constexpr Index kMostSums = kDeferredSweeps / 2;  // they borrow the rotations' memory
 
 // Turns row k into the v of a reflector I - tau v v^H: zero up to column k, and 1 at k + 1. Returns the entry that it
 // leaves beside the diagonal.
@@ -79,7 +69,7 @@ FREQDG_INLINE void update_rows(Planes a, Index stride, Index i, Range columns, P
 }
 
 // Reduces the matrix to a real tridiagonal one (diagonal, off). Row k is left holding reflector k's v. One pass over
-// the matrix applies a reflector and multiplies the next one by the result. `w` and `p` start as zeros.
+// the matrix applies a reflector and multiplies the next one by the result. `w` starts as zeros.
 template <bool IsComplex>
 void tridiagonalise(const Team& team, Index n, Planes a, double* diagonal, double* off, Planes tau, Planes w,
                     Planes p) {
@@ -90,17 +80,25 @@ void tridiagonalise(const Team& team, Index n, Planes a, double* diagonal, doubl
     update_rows<IsComplex, 1, false>(a, stride, k, {k / kWidth * kWidth, n}, v, w, u, p);
     diagonal[k] = u.re[k];
     off[k] = make_reflector<IsComplex>(n, k, u, tau.re[k], tau.im[k]);
-    for_columns(team, k + 1, n, kWideEnough, [&](Range columns) {
+    // Each member takes some rows, and has a sum of its own for them.
+    const Index start = (k + 1) / kWidth * kWidth, count = n - k - 1;
+    const Team some{team.runtime, team.first, min(max<Index>(count / kWideEnough, 1), min(team.size, kMostSums))};
+    some.run([&](Index part, Index) {
       constexpr int kRows = IsComplex ? 2 : 4;
-      clear(p.re + columns.begin, columns.size()), clear(p.im + columns.begin, columns.size());
-      Index i = k + 1;
-      for (; i + kRows <= n; i += kRows) update_rows<IsComplex, kRows, true>(a, stride, i, columns, v, w, u, p);
-      for (; i < n; ++i) update_rows<IsComplex, 1, true>(a, stride, i, columns, v, w, u, p);
+      const Planes own{p.re + 4 * part * stride, p.im + 4 * part * stride};
+      clear(own.re + start, stride - start), clear(own.im + start, stride - start);
+      const Range rows = share(count, some.size, part);
+      Index i = k + 1 + rows.begin;
+      for (; i + kRows <= k + 1 + rows.end; i += kRows)
+        update_rows<IsComplex, kRows, true>(a, stride, i, {start, n}, v, w, u, own);
+      for (; i <= k + rows.end; ++i) update_rows<IsComplex, 1, true>(a, stride, i, {start, n}, v, w, u, own);
     });
+    for (Index part = 1; part < some.size; ++part) {
+      for (Index j = start; j < n; ++j) p.re[j] += p.re[4 * part * stride + j], p.im[j] += p.im[4 * part * stride + j];
+    }
 
     // w = tau A v - (|tau|^2 v^H A v / 2) v
     v = u;
-    const Index start = (k + 1) / kWidth * kWidth;
     const double tr = tau.re[k], ti = tau.im[k];
     Doubles quadratic{};
     for (Index j = start; j < n; j += kWidth) {
@@ -120,11 +118,12 @@ void tridiagonalise(const Team& team, Index n, Planes a, double* diagonal, doubl
 struct Rotations {
   void start(Index, Index) const {}
   FREQDG_INLINE void add(Index i, double c, double s) const {
-    double *upper = basis + i * eigh_stride(n), *lower = upper + eigh_stride(n);
-    for (Index j = 0; j < n; j += kWidth) {
-      const Doubles x = load(upper + j), y = load(lower + j);
-      store(lower + j, x * s + y * c);
-      store(upper + j, x * c - y * s);
+    for (double* upper = basis + i * kSlab; upper < basis + n * n + i * kSlab; upper += n * kSlab) {
+      unroll<kSlab / kWidth>([&](auto v) FREQDG_LAMBDA {
+        const Doubles x = load(upper + v * kWidth), y = load(upper + kSlab + v * kWidth);
+        store(upper + kSlab + v * kWidth, x * s + y * c);
+        store(upper + v * kWidth, x * c - y * s);
+      });
     }
   }
   void finish() const {}
@@ -147,32 +146,30 @@ class DeferredRotations {
   }
   FREQDG_INLINE void add(Index i, double c, double s) const { current_[2 * i] = c, current_[2 * i + 1] = s; }
   void finish() {
-    for_columns(team_, 0, n_, kWideEnough / 2, [&](Range columns) {
-      for (Index j = columns.begin; j < columns.end; j += 4 * kWidth) {
-        with_constant<4>(min<Index>((columns.end - j) / kWidth, 4), [&](auto vectors) { rotate<vectors>(j); });
-      }
+    team_.run([&](Index part, Index) {
+      const Range slabs = share(ceil_div(n_, kSlab), team_.size, part);
+      for (Index i = slabs.begin; i < slabs.end; ++i) rotate(basis_ + i * n_ * kSlab);
     });
     count_ = 0;
   }
 
  private:
-  template <int Vectors>
-  void rotate(Index column) const {
-    const Index stride = eigh_stride(n_);
+  void rotate(double* slab) const {
+    constexpr int kVectors = kSlab / kWidth;
     for (Index sweep = 0; sweep < count_; ++sweep) {
       const double* angles = angles_ + 2 * n_ * sweep;
-      double* lower = basis_ + sweeps_[sweep].end * stride + column;
-      Doubles y[Vectors];
-      unroll<Vectors>([&](auto v) FREQDG_LAMBDA { y[v] = load(lower + v * kWidth); });
-      for (Index i = sweeps_[sweep].end - 1; i >= sweeps_[sweep].begin; --i, lower -= stride) {
+      double* lower = slab + sweeps_[sweep].end * kSlab;
+      Doubles y[kVectors];
+      unroll<kVectors>([&](auto v) FREQDG_LAMBDA { y[v] = load(lower + v * kWidth); });
+      for (Index i = sweeps_[sweep].end - 1; i >= sweeps_[sweep].begin; --i, lower -= kSlab) {
         const double c = angles[2 * i], s = angles[2 * i + 1];
-        unroll<Vectors>([&](auto v) FREQDG_LAMBDA {
-          const Doubles x = load(lower - stride + v * kWidth);
+        unroll<kVectors>([&](auto v) FREQDG_LAMBDA {
+          const Doubles x = load(lower - kSlab + v * kWidth);
           store(lower + v * kWidth, x * s + y[v] * c);
           y[v] = x * c - y[v] * s;
         });
       }
-      unroll<Vectors>([&](auto v) FREQDG_LAMBDA { store(lower + v * kWidth, y[v]); });
+      unroll<kVectors>([&](auto v) FREQDG_LAMBDA { store(lower + v * kWidth, y[v]); });
     }
   }
 
@@ -221,16 +218,16 @@ void diagonalise(Index n, double* d, double* e, R rotations) {
   rotations.finish();
 }
 
-// v = H_0 H_1 ... v, on a slab of columns narrow enough to stay in the first-level cache.
+// v = H_0 H_1 ... v, on one slab.
 template <bool IsComplex, int Vectors>
-void reflect(Index n, Planes reflectors, Planes tau, Planes v, Index column) {
+void reflect(Index n, Planes reflectors, Planes tau, Planes v, Index slab) {
   const Index stride = eigh_stride(n);
   for (Index k = n - 2; k >= 0; --k) {
     const double *ur = reflectors.re + k * stride, *ui = IsComplex ? reflectors.im + k * stride : nullptr;
     Doubles rr[Vectors] = {}, ii[Vectors] = {}, ri[Vectors] = {}, ir[Vectors] = {};
     for (Index i = k + 1; i < n; ++i) {
       unroll<Vectors>([&](auto j) FREQDG_LAMBDA {
-        const Index at = i * stride + column + j * kWidth;
+        const Index at = ((slab * n + i) * Vectors + j) * kWidth;
         const Doubles re = load(v.re + at);
         rr[j] += re * ur[i];
         if (IsComplex) {
@@ -248,7 +245,7 @@ void reflect(Index n, Planes reflectors, Planes tau, Planes v, Index column) {
     for (Index i = k + 1; i < n; ++i) {
       const double pr = ur[i], pi = IsComplex ? ui[i] : 0;
       unroll<Vectors>([&](auto j) FREQDG_LAMBDA {
-        const Index at = i * stride + column + j * kWidth;
+        const Index at = ((slab * n + i) * Vectors + j) * kWidth;
         Doubles re = load(v.re + at) - tr[j] * pr;
         if (IsComplex) {
           re += ti[j] * pi;
@@ -263,14 +260,15 @@ void reflect(Index n, Planes reflectors, Planes tau, Planes v, Index column) {
 template <bool IsComplex>
 void solve(const Team& team, Index n, Planes matrix, double* values, Planes vectors, double* workspace) {
   const Index stride = eigh_stride(n);
+  constexpr Index kOwnSlab = IsComplex ? kSlab / 2 : kSlab;
   const auto row = [&](Index i) { return workspace + (n + i) * stride; };
   double *basis = workspace, *diagonal = row(0), *off = row(1);
   const Planes tau{row(2), row(3)};
-  clear(row(4), 4 * stride);
+  clear(row(4), 2 * stride);
   tridiagonalise<IsComplex>(team, n, matrix, diagonal, off, tau, {row(4), row(5)}, {row(6), row(7)});
 
   clear(basis, n * stride);
-  for (Index i = 0; i < n; ++i) basis[i * stride + i] = 1;
+  for (Index i = 0; i < n; ++i) basis[in_slabs<kSlab>(n, i, i)] = 1;
   n <= kWideEnough ? diagonalise(n, diagonal, off, Rotations{n, basis})
                    : diagonalise(n, diagonal, off, DeferredRotations(team, n, basis, row(8)));
 
@@ -280,13 +278,12 @@ void solve(const Team& team, Index n, Planes matrix, double* values, Planes vect
     Index place = 0;
     for (Index j = 0; j < n; ++j) place += j < i ? diagonal[j] >= diagonal[i] : diagonal[j] > diagonal[i];
     values[place] = diagonal[i];
-    for (Index j = 0; j < n; ++j) vectors.re[j * stride + place] = basis[i * stride + j];
+    for (Index j = 0; j < n; ++j) vectors.re[in_slabs<kOwnSlab>(n, j, place)] = basis[in_slabs<kSlab>(n, i, j)];
   }
-  // The stride's spare vector lets the last slab overhang.
   const Team some{team.runtime, team.first, n < kWideEnough ? 1 : team.size};
   some.run([&](Index part, Index) {
-    const Range slabs = share(ceil_div(n, 2 * kWidth), some.size, part);
-    for (Index i = slabs.begin; i < slabs.end; ++i) reflect<IsComplex, 2>(n, matrix, tau, vectors, 2 * kWidth * i);
+    const Range slabs = share(ceil_div(n, kOwnSlab), some.size, part);
+    for (Index i = slabs.begin; i < slabs.end; ++i) reflect<IsComplex, kOwnSlab / kWidth>(n, matrix, tau, vectors, i);
   });
 }
 

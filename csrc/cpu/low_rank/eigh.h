@@ -11,11 +11,19 @@ struct Planes {
   double *re, *im;
 };
 
+// Vectors are worked on a few columns at a time, so they are stored that way: one slab of n rows after another.
+constexpr Index kSlab = 4 * kLanesOf<double>;
+template <Index Slab>
+constexpr Index in_slabs(Index n, Index row, Index column) {
+  return (column / Slab * n + row) * Slab + column % Slab;
+}
+
+constexpr Index eigh_stride(Index n) { return round_up(n, kSlab) + kLanesOf<double>; }
 constexpr Index kDeferredSweeps = 32;
-constexpr Index eigh_stride(Index n) { return round_up(n, kLanesOf<double>) + kLanesOf<double>; }
 constexpr Index eigh_workspace(Index n) { return (n + 8 + 2 * kDeferredSweeps) * eigh_stride(n); }
 
-// `matrix` has trace at most 1 and is destroyed. Eigenvalues come out descending, eigenvectors as columns.
+// `matrix` has trace at most 1 and is destroyed. Eigenvalues come out descending, eigenvectors as columns,
+// in slabs of kSlab if they are real and half that if complex.
 void eigh(const Team& team, Index n, Planes matrix, double* values, Planes vectors, double* workspace);
 
 }  // namespace freqdg::FREQDG_ISA

@@ -146,8 +146,9 @@ void decompose(const Team& team, const Sizes& s, const double* gram, const Matri
     matrix.values()[i] = __builtin_sqrt(max(matrix.values()[i], 0.0) * trace);
     double* to = matrix.vectors() + i * s.width;
     for (Index j = 0; j < s.n; ++j) {
-      to[j * s.parts] = v.re[i * stride + j];
-      if (complex) to[2 * j + 1] = v.im[i * stride + j];
+      const Index at = complex ? in_slabs<kSlab / 2>(s.n, i, j) : in_slabs<kSlab>(s.n, i, j);
+      to[j * s.parts] = v.re[at];
+      if (complex) to[2 * j + 1] = v.im[at];
     }
   }
 }

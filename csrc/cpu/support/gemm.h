@@ -76,24 +76,29 @@ FREQDG_INLINE void multiply_add(V& total, V a, V b) {
   total += a * b;
 }
 
+// `count` tiles, one below the other.
 template <int Rows, int Vectors, bool Paired, class T>
-void gemm_tile(Index depth, Strided<T> a, const T* b, Index ldb, T* c, Index ldc, bool accumulate, Lookahead* ahead) {
-  Vector<T> total[Rows][Vectors] = {};
-  Lookahead::interleave(ahead, depth, [&]() FREQDG_LAMBDA {
-    Vector<T> row[Vectors];
-    unroll<Vectors>([&](auto v) FREQDG_LAMBDA { row[v] = load(b + v * kLanesOf<T>); });
+__attribute__((noinline)) void gemm_tiles(Index count, Index depth, Strided<T> a, const T* b, Index ldb, T* c,
+                                          Index ldc, bool accumulate, Lookahead* ahead) {
+  for (; count > 0; --count, a.data += Rows * a.row_stride) {
+    Vector<T> total[Rows][Vectors] = {};
+    const T *left = a.data, *right = b;
+    Lookahead::interleave(ahead, depth, [&]() FREQDG_LAMBDA {
+      Vector<T> row[Vectors];
+      unroll<Vectors>([&](auto v) FREQDG_LAMBDA { row[v] = load(right + v * kLanesOf<T>); });
+      unroll<Rows>([&](auto r) FREQDG_LAMBDA {
+        const Vector<T> factor = splat(left[r * a.row_stride]);
+        unroll<Vectors>([&](auto v) FREQDG_LAMBDA { multiply_add<Paired>(total[r][v], factor, row[v]); });
+      });
+      left += a.column_stride, right += ldb;
+    });
     unroll<Rows>([&](auto r) FREQDG_LAMBDA {
-      const Vector<T> factor = splat(a.data[r * a.row_stride]);
-      unroll<Vectors>([&](auto v) FREQDG_LAMBDA { multiply_add<Paired>(total[r][v], factor, row[v]); });
+      unroll<Vectors>([&](auto v) FREQDG_LAMBDA {
+        store(c + v * kLanesOf<T>, accumulate ? total[r][v] + load(c + v * kLanesOf<T>) : total[r][v]);
+      });
+      c += ldc;
     });
-    a.data += a.column_stride, b += ldb;
-  });
-  unroll<Rows>([&](auto r) FREQDG_LAMBDA {
-    unroll<Vectors>([&](auto v) FREQDG_LAMBDA {
-      T* to = c + r * ldc + v * kLanesOf<T>;
-      store(to, accumulate ? total[r][v] + load(to) : total[r][v]);
-    });
-  });
+  }
 }
 
 // c[rows, columns] = (or +=) a[rows, depth] b[depth, columns]. Rows of b and c are padded to whole vectors.
@@ -104,15 +109,16 @@ void gemm(Index rows, Index columns, Index depth, Strided<T> a, const T* b, Inde
   const Index height = rows / tiles, taller = rows % tiles;  // even heights: a one-row remainder would crawl
   for (Index v = 0; v < vectors; v += kGemmVectors) {
     with_constant<kGemmVectors>(min<Index>(vectors - v, kGemmVectors), [&](auto width) FREQDG_LAMBDA {
-      for (Index tile = 0, row = 0; tile < tiles; ++tile) {
-        with_constant<kGemmRows>(height + (tile < taller), [&](auto count) FREQDG_LAMBDA {
+      const auto run = [&](Index row, Index count, Index size) FREQDG_LAMBDA {
+        with_constant<kGemmRows>(count > 0 ? size : 0, [&](auto constant) FREQDG_LAMBDA {
           const Strided<T> block{a.data + row * a.row_stride, a.row_stride, a.column_stride};
           const Index column = v * kLanesOf<T>;
-          gemm_tile<count, width, Paired>(depth, block, b + column, ldb, c + row * ldc + column, ldc, accumulate,
-                                          ahead);
+          gemm_tiles<constant, width, Paired>(count, depth, block, b + column, ldb, c + row * ldc + column, ldc,
+                                              accumulate, ahead);
         });
-        row += height + (tile < taller);
-      }
+      };
+      run(0, taller, height + 1);
+      run(taller * (height + 1), tiles - taller, height);
     });
   }
 }
