@@ -19,7 +19,7 @@ from pathlib import Path
 
 import torch
 
-from bench import RESULTS, ROOT, records
+from bench import RESULTS, ROOT, records, targets
 from bench.cases import op_cases
 from bench.fresh import fresh_jobs
 from bench.measure import machine_limits
@@ -70,7 +70,7 @@ def _measure(args: argparse.Namespace) -> None:
         if number <= args.failed or not re.search(args.only, name):
             continue
         try:
-            row = job() | {"run": started}
+            row: Row = job() | {"run": started}
         except (Exception, SystemExit):
             # The other rows are still worth having. A fault can leave CUDA unusable, so they get a new process.
             print(f"{name} failed:", traceback.format_exc(), sep="\n", flush=True)
@@ -78,6 +78,8 @@ def _measure(args: argparse.Namespace) -> None:
         records.merge(args.results, about | {stage: {name: row}})
         times = ", ".join(f"{who} {ms[1]:.3g}" for who, ms in row["both"]["ms"].items())
         print(f"{row['case']}: {times} ms", *row.get("excluded", {}).items(), flush=True)
+    if device.type == "cpu":
+        print("", *targets.report(records.merge(args.results, about)), sep="\n")
     if args.failed >= 0:
         sys.exit("Some rows failed; their errors are above")
 

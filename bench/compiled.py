@@ -66,6 +66,14 @@ OTHERS = (
     cases.classify(8, 512, 200, side=14),
 )
 
+# These have each kernel's largest tiles, which decide whether it fits a smaller chip.
+LARGEST = (
+    *(cases.grid(256, 384), cases.grid(64, 128, 28), _augmentations(48, 224, 224)[1], _augmentations(128, 32, 32)[1]),
+    *(cases.layer(16, 768), cases.projection(16, 128), cases.pool(48, 512), cases.classify(48, 512)),
+    cases.classify(48, 64, 65, side=2),
+)
+CALLS = {"usual": USUAL, "all": USUAL + OTHERS, "largest": LARGEST}
+
 
 @dataclass(frozen=True)
 class Launch:
@@ -177,10 +185,10 @@ def main() -> None:
     parser.add_argument(
         "--dtypes", nargs="+", default=["bfloat16", "float32"], choices=["bfloat16", "float32", "float16"]
     )
-    parser.add_argument("--all", action="store_true", help="every launch configuration, not only the usual shapes")
+    parser.add_argument("--calls", choices=CALLS, default="usual")
     parser.add_argument("--only", default="", help="only calls whose name contains this")
     args = parser.parse_args()
-    chosen = [case for case in (USUAL + OTHERS if args.all else USUAL) if args.only in case.label]
+    chosen = [case for case in CALLS[args.calls] if args.only in case.label]
     for launch in compile_cases(chosen, [getattr(torch, name) for name in args.dtypes], args.arch):
         print(json.dumps(asdict(launch)), flush=True)
 

@@ -303,7 +303,7 @@ def backward(
         )  # fmt: skip
         return result.to(x.dtype)
 
-    def weight_grad() -> Tensor:
+    def weight_grad(weight: Tensor) -> Tensor:
         result, block_k = torch.empty_like(weight), max(_class_block(classes), 16)
         s, i, j = 16, 16, 16
         _weight_grad[(cdiv(classes, block_k) * (packed.a.shape[1] // i) * (packed.b.shape[1] // j),)](
@@ -315,4 +315,4 @@ def backward(
     with on_device_of(a):
         packed = _pack(a, b, grad, out)
         grads = input_grad(a, False) if needs[0] else None, input_grad(b, True) if needs[1] else None
-        return *grads, weight_grad() if needs[2] else None
+        return *grads, weight_grad(weight) if weight is not None and needs[2] else None

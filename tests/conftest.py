@@ -1,5 +1,4 @@
 import os
-import re
 from dataclasses import dataclass
 
 import pytest
@@ -50,9 +49,9 @@ PROJECTION_TARGETS = TARGETS | ({"native-cuda": Target("native", "cuda")} if GPU
 
 
 def pytest_generate_tests(metafunc):
-    """`target` is each back end and instruction set. Tests of the projection and the layer get the CUDA solver too."""
+    """`target` is each back end and instruction set. Tests of the projection get the CUDA solver too."""
     if "target" in metafunc.fixturenames:
-        targets = PROJECTION_TARGETS if re.search("low_rank|adaptive", metafunc.definition.nodeid) else TARGETS
+        targets = PROJECTION_TARGETS if "low_rank" in metafunc.definition.nodeid else TARGETS
         cases = [
             pytest.param(t, id=name, marks=[pytest.mark.gpu] * (t.device == "cuda")) for name, t in targets.items()
         ]
@@ -105,6 +104,14 @@ def ran():
     calls = []
     with dispatch.observe(lambda op, backend, _: calls.append((op, backend))):
         yield calls
+
+
+@pytest.fixture
+def layouts(monkeypatch):
+    """Those that the CPU filter has taken so far."""
+    taken, kernel = set(), dispatch.implementation("native", "spectral_filter")
+    monkeypatch.setattr(kernel, "_call", lambda *arguments, call=kernel._call: taken.add(call(*arguments)))
+    return taken
 
 
 @pytest.fixture

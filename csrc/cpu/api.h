@@ -40,6 +40,7 @@ struct FftPlan {
 constexpr Index kWidestCodelet = 14;
 
 // out = filter(x, mask) when grad is null. Otherwise out is the gradient of x, and it or mask_grad may be null.
+// The kernel returns the name of the layout that it took.
 struct FilterArgs {
   Dtype dtype;
   Index batch, groups, height, width, channels;
@@ -133,13 +134,13 @@ class Runtime {
   std::size_t used_ = 0;
 };
 
-#define FREQDG_DECLARE_KERNELS(isa)                    \
-  namespace isa {                                      \
-  void spectral_filter(const FilterArgs&, Runtime&);   \
-  void augment(const AugmentArgs&, Runtime&);          \
-  void low_rank_project(const ProjectArgs&, Runtime&); \
-  void thin_products(const ThinArgs&, Runtime&);       \
-  void bilinear(const BilinearArgs&, Runtime&);        \
+#define FREQDG_DECLARE_KERNELS(isa)                         \
+  namespace isa {                                           \
+  const char* spectral_filter(const FilterArgs&, Runtime&); \
+  void augment(const AugmentArgs&, Runtime&);               \
+  void low_rank_project(const ProjectArgs&, Runtime&);      \
+  void thin_products(const ThinArgs&, Runtime&);            \
+  void bilinear(const BilinearArgs&, Runtime&);             \
   }
 FREQDG_DECLARE_KERNELS(baseline)
 FREQDG_DECLARE_KERNELS(avx2)

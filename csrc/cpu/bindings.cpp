@@ -15,7 +15,7 @@ namespace py = pybind11;
 
 struct Kernels {
   const char* isa;
-  void (*spectral_filter)(const FilterArgs&, Runtime&);
+  const char* (*spectral_filter)(const FilterArgs&, Runtime&);
   void (*augment)(const AugmentArgs&, Runtime&);
   void (*low_rank_project)(const ProjectArgs&, Runtime&);
   void (*thin_products)(const ThinArgs&, Runtime&);
@@ -54,11 +54,11 @@ class Engine {
 
   const char* isa() const { return kernels_.isa; }
 
-  void spectral_filter(Index threads, int dtype, Index batch, Index groups, Index height, Index width, Index channels,
-                       Index stride, Raw x, Raw grad, Raw mask, Raw out, Raw mask_grad) const {
+  const char* spectral_filter(Index threads, int dtype, Index batch, Index groups, Index height, Index width,
+                              Index channels, Index stride, Raw x, Raw grad, Raw mask, Raw out, Raw mask_grad) const {
     require(batch > 0 && groups > 0 && height > 0 && width > 0 && channels > 0);
     Runtime runtime(parallel_for_, threads);
-    kernels_.spectral_filter(
+    return kernels_.spectral_filter(
         {Dtype{dtype}, batch, groups, height, width, channels, stride, Address{x}, Address{grad}, Address{mask},
          Address{out}, Address{mask_grad}, &runtime.plan(height), &runtime.plan(width)},
         runtime);

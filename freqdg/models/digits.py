@@ -15,7 +15,7 @@ class DigitsCnn(nn.Module):
         for channels in (3, 64, 64, 64):
             convolution = nn.Conv2d(channels, 64, 3, padding=1)
             nn.init.kaiming_normal_(convolution.weight, nonlinearity="relu")
-            layers += [convolution, nn.ReLU(inplace=True), nn.MaxPool2d(2)]
+            layers += [convolution, nn.MaxPool2d(2), nn.ReLU()]  # they commute, and this order is cheaper
         self.features = nn.Sequential(*layers)
         self.head = nn.Linear(64 * (image_size // 16) ** 2, num_classes) if num_classes else nn.Identity()
 

@@ -36,7 +36,7 @@ class _Finder:
         spec: Any = PathFinder.find_spec(name, path) if name == _COUNTER else None
         if spec:
             run = spec.loader.exec_module
-            spec.loader.exec_module = lambda module: run(module) or _hand_over(module)
+            spec.loader.exec_module = lambda module: _hand_over(run(module) or module)
         return spec
 
 

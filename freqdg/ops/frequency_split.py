@@ -18,11 +18,9 @@ def frequency_split(images: Tensor, radius: float) -> tuple[Tensor, Tensor]:
         raise ValueError(f"radius is {radius!r}; it must be a number, 0 or more")
     # `high` is a small difference, so `low` must not be rounded to half precision first.
     wide, (height, width) = in_working_dtype(images, images), images.shape[-2:]
-    mask, reach = (
-        torch.zeros(height, width // 2 + 1, 2, dtype=wide.dtype, device=wide.device),
-        int(min(radius, max(height, width))),
-    )
-    band = mask[:, : reach + 1, 0]
-    band[: reach + 1], band[max(height - reach, 0) :] = 1, 1
+    reach = int(min(radius, max(height, width)))
+    rows, columns = min(2 * reach + 1, height), min(reach, width // 2) + 1
+    band = torch.ones(rows, columns, 1, dtype=wide.dtype, device=wide.device)
+    mask = torch.constant_pad_nd(band, (0, 1, 0, width // 2 + 1 - columns, 0, height - rows)).roll(-reach, 0)
     low = spectral_filter(wide, mask)
     return (low, wide - low) if wide is images else (low.to(images.dtype), (wide - low).to(images.dtype))

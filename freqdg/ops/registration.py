@@ -216,7 +216,8 @@ def _register_with_backward(op: Op) -> Callable[..., Any]:
             return (None,) * (count + len(op.options) + 1)
         saved, needs = ctx.saved_tensors, ctx.needs_input_grad[:count]
         bits = sum(need << i for i, need in enumerate(needs))
-        grads = backward(grad, *saved[:count], *[x.detach() for x in saved[count:]], *ctx.options, bits, ctx.backend)
+        kept = [x.detach() for x in saved[count:]] if torch.is_grad_enabled() else saved[count:]
+        grads = backward(grad, *saved[:count], *kept, *ctx.options, bits, ctx.backend)
         wanted = [g if need else None for g, need in zip(_as_tuple(grads), needs, strict=True)]
         return (*wanted, *[None] * (len(op.options) + 1))
 

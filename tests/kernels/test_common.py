@@ -1,9 +1,13 @@
+import re
+from pathlib import Path
+
 import pytest
 import torch
 
 triton = pytest.importorskip("triton")
 
 import triton.language as tl  # noqa: E402
+from freqdg.kernels import common  # noqa: E402
 from freqdg.kernels.common import divide  # noqa: E402
 
 
@@ -22,3 +26,11 @@ def test_division_is_exact_on_both_sides_of_a_multiple_up_to_the_largest_index(n
     quotients, remainders = torch.empty_like(indices), torch.empty_like(indices)
     divide_all[(1,)](indices, quotients, remainders, n)
     assert torch.equal(quotients, indices // n) and torch.equal(remainders, indices % n)
+
+
+def test_the_kernels_import_nothing_from_the_rest_of_freqdg():
+    files = list(Path(common.__file__).parent.glob("*.py"))
+    assert len(files) > 5
+    assert [
+        path.name for path in files if re.search(r"^\s*(from (freqdg|\.\.)|import freqdg)", path.read_text(), re.M)
+    ] == []

@@ -1,4 +1,4 @@
-"""Every launch configuration, compiled for each supported chip. This needs no GPU."""
+"""The launches, compiled for each supported chip. This needs no GPU."""
 
 import json
 import os
@@ -13,11 +13,11 @@ pytest.importorskip("triton")
 
 import freqdg.kernels
 
-from bench.compiled import OTHERS, SHARED_MEMORY, USUAL
+from bench.compiled import CALLS, SHARED_MEMORY
 
 ROOT = Path(__file__).parents[2]
 OLDEST_TRITON = ROOT / "build" / "oldest-triton"
-EVERY_CALL, USUAL_CALLS = ({call.name for call in calls} for calls in (USUAL + OTHERS, USUAL))
+USUAL_CALLS, EVERY_CALL, LARGEST_CALLS = ({case.label for case in cases} for cases in CALLS.values())
 
 
 @pytest.fixture(params=["installed", "oldest"])
@@ -49,22 +49,24 @@ def assert_sound(launches, arch, calls):
     assert without - {"_gram"} == {"pack", "_normalise", "_height_tables", "_fold_mask_grad", "_solve"}
 
 
-@pytest.mark.parametrize(
-    ("arch", "dtype", "fits"),
-    # In bfloat16, sm_80 stands for sm_89 too, within the smaller shared memory: they use the same instructions and as
-    # much of it. Only `_gram` differs, which takes float32 whatever the dtype, and so is compiled for both.
-    [(90, "float32", 90), (90, "bfloat16", 90), (89, "float32", 89), (80, "bfloat16", 89)],
-)
-def test_every_launch_fits_its_chip_uses_tensor_cores_and_has_no_hazard(arch, dtype, fits):
-    launches = compile_for(arch, [], "--all", "--dtypes", dtype)
-    assert_sound(launches, fits, EVERY_CALL)
-    assert [x for x in launches if arch == 90 and x["call"] in USUAL_CALLS and x["spill_bytes"]] == []
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_every_launch_fits_hopper_uses_tensor_cores_and_has_no_hazard(dtype):
+    launches = compile_for(90, [], "--calls", "all", "--dtypes", dtype)
+    assert_sound(launches, 90, EVERY_CALL)
+    assert [x for x in launches if x["call"] in USUAL_CALLS and x["spill_bytes"]] == []
+
+
+# In bfloat16, sm_80 stands for sm_89 too, within the smaller shared memory: they use the same instructions and as
+# much of it. Only `_gram` differs, which takes float32 whatever the dtype, and so is compiled for both.
+@pytest.mark.parametrize(("arch", "dtype"), [(89, "float32"), (80, "bfloat16")])
+def test_each_kernels_largest_launch_fits_ampere_and_ada(arch, dtype):
+    assert_sound(compile_for(arch, [], "--calls", "largest", "--dtypes", dtype), 89, LARGEST_CALLS)
 
 
 def test_so_do_the_usual_ones_in_float16():
     """It has float32's launch configurations and fewer products, so one call of each kind shows that it compiles."""
     launches = compile_for(90, [], "--dtypes", "float16")
-    launches += compile_for(90, [], "--all", "--dtypes", "float16", "--only", "real [16, 196, 16]")
+    launches += compile_for(90, [], "--calls", "all", "--dtypes", "float16", "--only", "[16, 196, 16]")
     assert_sound(launches, 90, USUAL_CALLS)
     assert [x for x in launches if x["call"] in USUAL_CALLS and x["spill_bytes"]] == []
 
@@ -73,8 +75,8 @@ def test_so_do_the_usual_ones_in_float16():
 def test_so_does_each_kernel_on_hopper_with_the_oldest_triton(paths):
     """The filter and the noise have the index arithmetic that depends on the shape, so they come in all of theirs."""
     launches = compile_for(90, paths, "--dtypes", "bfloat16")
-    for kind in ("filter", "noise"):
-        launches += compile_for(90, paths, "--all", "--only", kind)
+    for kind in ("spectral_filter", "noise"):
+        launches += compile_for(90, paths, "--calls", "all", "--only", kind)
     assert_sound(launches, 90, USUAL_CALLS)
 
 
@@ -90,5 +92,5 @@ def test_the_remainder_that_ptxas_miscompiles_is_seen_as_a_hazard(paths, tmp_pat
         source = source.replace(safe, unsafe)
     (copy / "dft.py").write_text(source)
     before = f"import freqdg.kernels; freqdg.kernels.__path__ = [{str(copy)!r}]"
-    launches = compile_for(90, paths, "--all", "--only", "noise [3, 3, 6, 40]", before=before)
+    launches = compile_for(90, paths, "--calls", "all", "--only", "noise [3, 3, 6, 40]", before=before)
     assert {"remsi", "add.s16x2"} <= {hazard for x in launches for hazard in x["hazards"]}

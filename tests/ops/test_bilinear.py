@@ -1,8 +1,13 @@
+import os
+import sys
+
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+import freqdg
+from bench.measure import peak_mib
 from freqdg.ops import bilinear_classify, bilinear_pool
 from tests import oracles
 from tests.oracles import DTYPES, assert_matches, error
@@ -144,15 +149,38 @@ def test_random_shapes(target, batch, ca, cb, positions, classes, dtype):
 @pytest.mark.parametrize(("batch", "ca", "cb", "positions"), [(1, 200, 600, 9), (29, 130, 70, 9), (9, 40, 300, 900)])
 def test_any_thread_count_and_several_slabs(threads, count, classes, batch, ca, cb, positions):
     threads(count)
-    check("cpu", *features(batch, ca, cb, (positions,)), classes)
+    with freqdg.backend("native"):
+        check("cpu", *features(batch, ca, cb, (positions,)), classes)
 
 
-def test_classification_allocates_nothing_the_size_of_the_feature():
-    a, b = (x.requires_grad_() for x in features(32, 256, 256, (4,)))
-    weight = torch.randn(2, 256 * 256, requires_grad=True)
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True) as profile:
-        bilinear_classify(a, b, weight).sum().backward()
-    assert weight.nbytes <= max(event.cpu_memory_usage for event in profile.events()) < 32 * 256 * 256 * 4 / 8
+@pytest.mark.skipif(sys.platform != "linux" or "libasan" in os.environ.get("LD_PRELOAD", ""), reason="it reads /proc")
+def test_classification_touches_far_less_memory_than_the_feature_scratch_included():
+    a, b = (x.requires_grad_() for x in features(256, 512, 512, (4,)))
+    weight, feature_mib = torch.randn(2, 512 * 512, requires_grad=True), 256
+    bilinear_classify(a[:1], b[:1], weight).sum().backward()  # whatever a first call imports
+    assert peak_mib(lambda: bilinear_classify(a, b, weight).sum().backward(), a.device) < feature_mib / 8
+    assert peak_mib(lambda: bilinear_pool(a, b), a.device) > feature_mib * 0.9
+
+
+def test_auto_keeps_a_feature_that_is_small_beside_the_inputs(ran):
+    for positions in (4, 3):
+        check("cpu", *features(3, 16, 16, (positions,), signed=True), 5)
+    assert [op for op, _ in ran[::2]] == ["bilinear_pool", "bilinear_classify"]
+
+
+@pytest.mark.parametrize("scale", [1, 1e-4, 1e-20, 1e15])
+def test_pooling_recovers_its_products_from_the_output_at_any_ratio_to_eps(target, scale):
+    a, b = features(2, 9, 70, (33,), signed=True)
+    check(target.device, a * scale, b * min(scale * 1e8, 1), 0)
+
+
+@pytest.mark.parametrize("classes", [0, 3])
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_channels_last_features_over_several_tiles(target, classes, dtype):
+    if not target.isa:
+        pytest.skip("only the CPU kernel reads them in place")
+    a, b = (x.contiguous(memory_format=torch.channels_last) for x in features(2, 67, 130, (5, 7), dtype))
+    check("cpu", a, b, classes)
 
 
 def test_logits_may_be_changed_in_place():

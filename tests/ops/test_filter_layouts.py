@@ -20,11 +20,12 @@ def maps(batch, groups, height, width):
 
 # Lanes are groups in the first three, and samples in the others.
 @pytest.mark.parametrize(("batch", "groups"), [(1, 16), (3, 29), (2, 47), (16, 1), (45, 3)])
-def test_small_maps_of_every_kind_of_size_on_any_thread_count(threads, batch, groups):
+def test_small_maps_of_every_kind_of_size_on_any_thread_count(threads, batch, groups, layouts):
     for index, size in enumerate([(4, 4), (7, 7), (1, 17), (19, 1), (10, 13), (14, 14), (20, 31), (32, 32)]):
         threads(1 + index % 3)
         x, mask = maps(batch, groups, *size)
         assert_matches(spectral_filter, oracles.spectral_filter, [x.to(DTYPES[index % 3]), mask])
+    assert layouts == {"maps"}
 
 
 @pytest.mark.parametrize(("batch", "groups"), [(1, 16), (16, 1)])

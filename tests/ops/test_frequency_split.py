@@ -11,9 +11,9 @@ def low_pass(images, radius):
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
-@pytest.mark.parametrize(("size", "radius"), [((32, 32), 3), ((15, 20), 2.5), ((8, 8), 0)])
+@pytest.mark.parametrize(("size", "radius"), [((32, 32), 3), ((15, 20), 2.5), ((8, 8), 0), ((5, 12), 3)])
 def test_each_band_matches_float64(target, dtype, size, radius):
-    images = [(0.5 + 0.1 * torch.randn(2, 3, *size)).to(dtype)]
+    images = [(0.5 + 0.1 * torch.randn(1 if target.interpreted else 3, 2, *size)).to(dtype)]
     assert_matches(lambda x: frequency_split(x, radius)[0], lambda x: low_pass(x, radius), images, target.device)
     assert_matches(lambda x: frequency_split(x, radius)[1], lambda x: x - low_pass(x, radius), images, target.device)
 

@@ -247,6 +247,36 @@ def test_results_are_the_same_under_a_dispatch_mode(sample, backend):
 
 
 @each_op
+def test_only_a_call_that_nothing_intercepts_skips_the_dispatcher(sample):
+    class Seen(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, function, types, arguments=(), options=None):
+            seen.append(str(function))
+            return function(*arguments, **options or {})
+
+    seen, inputs = [], sample.inputs()
+    direct = gradients(sample, inputs)
+    with Seen():
+        assert all(map(torch.equal, gradients(sample, inputs), direct))
+    assert f"freqdg.{sample.name}.default" in seen
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        gradients(sample, inputs)
+    assert f"freqdg::{sample.name}_backward" not in {event.name for event in profile.events()}
+
+
+@each_op
+def test_a_lazy_zero_gradient_and_a_result_changed_in_place(sample):
+    inputs = sample.inputs()
+    out = sample(*inputs)
+    zero = torch._efficientzerotensor(out.shape, dtype=out.dtype)
+    assert not any(grad.any() for grad in torch.autograd.grad(out, inputs, zero))
+    if sample.name != "bilinear_pool":  # whose backward reads its result
+        for backend in ("native", "reference"):
+            with freqdg.backend(backend):
+                doubled = gradients(lambda *xs: sample(*xs).mul_(2), inputs)
+            assert_close(doubled, gradients(lambda *xs: 2 * sample.oracle(*xs), inputs))
+
+
+@each_op
 def test_calls_from_several_threads(sample, threads):
     threads(2)
     calls = [sample.inputs(500 + 100 * i) for i in range(8)]

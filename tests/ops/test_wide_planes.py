@@ -16,6 +16,12 @@ def on_each_instruction_set(target, ran):
     assert {backend for _, backend in ran} == {"native"}
 
 
+@pytest.mark.parametrize("size", [(196, 768), (196, 192), (49, 128), (224, 224)])
+def test_the_usual_wide_planes_take_it(size, layouts):
+    spectral_filter(*(x.requires_grad_() for x in planes(16, *size))).sum().backward()
+    assert layouts == {"folded"}
+
+
 def planes(*shape, groups=()):
     return torch.randn(shape), torch.randn(*groups, shape[-2], shape[-1] // 2 + 1, 2)
 

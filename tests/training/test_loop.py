@@ -22,7 +22,7 @@ OPS = {
     "erm": [],
     "fact": ["amplitude_mix"],
     "ffdi": ["bilinear_classify", "frequency_noise", "spectral_filter"],
-    "famlp": ["amplitude_mix", "low_rank_project", "spectral_filter"],
+    "famlp": ["adaptive_filter", "amplitude_mix"],
 }
 
 # Dies without warning just before the n-th file is moved into place, with that file half written.
@@ -102,7 +102,7 @@ def test_a_run_trains_right_past_a_wrong_kernel(data, tmp_path, probed, monkeypa
     train(data, tmp_path / "right", "--backend", "reference", *flags, method="famlp", steps=4)
     real = spectral_filter.backward
     monkeypatch.setattr(spectral_filter, "backward", lambda *args: [None if g is None else -g for g in real(*args)])
-    with pytest.warns(RuntimeWarning, match="spectral_filter.*the native kernel is wrong"):
+    with pytest.warns(RuntimeWarning, match="adaptive_filter.*the native kernel is wrong"):
         assert train(data, tmp_path / "run", *flags, method="famlp", steps=4) == 0
     assert result(tmp_path / "run")["backends"] == dict.fromkeys(OPS["famlp"], "native") | {
         "spectral_filter": "reference"
@@ -126,7 +126,7 @@ def test_a_run_resumes_with_its_choices_where_the_clock_says_otherwise(data, tmp
 
 
 def test_a_back_end_that_cannot_serve_the_run_leaves_no_folder(data, tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr(spectral_filter, "declines", lambda *_: "it is on strike")
+    monkeypatch.setattr(spectral_filter, "declines", lambda *_: "it is on strike", raising=False)
     assert train(data, tmp_path / "run", "--backend", "native") == 1
     assert "it is on strike" in capsys.readouterr().err and not (tmp_path / "run").exists()
 
@@ -145,7 +145,7 @@ def test_only_a_process_that_has_not_failed_waits_for_the_others_to_shut_down(mo
 
 @pytest.mark.parametrize(("method", "precision"), [("famlp", "bfloat16"), ("ffdi", "float16")])
 def test_an_interrupted_run_resumes_to_the_same_bits(data, tmp_path, monkeypatch, method, precision):
-    settings = ("--set", f"precision={precision}")
+    settings = ("--batch-size", "2", "--set", f"precision={precision}")  # a CPU may lack half-precision products
     train(data, tmp_path / "whole", *settings, method=method)
     with monkeypatch.context() as patch:
         interrupt_at(patch, 6)

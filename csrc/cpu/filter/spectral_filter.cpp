@@ -70,10 +70,11 @@ void run(const FilterArgs& args, Runtime& runtime) {
 
 }  // namespace
 
-void spectral_filter(const FilterArgs& args, Runtime& runtime) {
-  if (FoldedLayout::suits(args)) return folded_filter(args, runtime);
-  if (MapLayout::suits(args)) return filter_maps(args, runtime);
+const char* spectral_filter(const FilterArgs& args, Runtime& runtime) {
+  if (FoldedLayout::suits(args)) return folded_filter(args, runtime), "folded";
+  if (MapLayout::suits(args)) return filter_maps(args, runtime), "maps";
   with_type(args.dtype, [&](auto type) { run<decltype(type)>(args, runtime); });
+  return args.channels > 1 ? "grid" : "plane";
 }
 
 }  // namespace freqdg::FREQDG_ISA

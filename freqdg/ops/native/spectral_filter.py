@@ -6,8 +6,8 @@ from torch import Tensor
 from freqdg.ops.native import engine
 
 
-def _call(x: Tensor, *tensors: Tensor | None) -> None:
-    engine.current().spectral_filter(
+def _call(x: Tensor, *tensors: Tensor | None) -> str:
+    return engine.current().spectral_filter(
         torch.get_num_threads(), engine.DTYPE_CODES[x.dtype], *x.shape, x.stride(0), *engine.addresses(x, *tensors)
     )
 
