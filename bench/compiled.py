@@ -89,6 +89,9 @@ class Launch:
     tensor_core: dict[str, int]
     tensor_bytes: int  # of the tensors passed: each read or written at least once
     hazards: list[str]
+    resident: int  # programs that fit a multiprocessor at once
+    repeated_tiles: int  # products whose warps cover more than their result, so that some compute the same tile
+    constants: dict[str, int]
 
 
 class _AbsentGpu:
@@ -108,12 +111,14 @@ class _AbsentGpu:
 
 
 @contextmanager
-def _compiling(arch: int) -> Iterator[list[tuple[Any, int, int]]]:
+def _compiling(arch: int) -> Iterator[list[tuple[Any, int, int, dict[str, int]]]]:
     launches, run = [], JITFunction.run
 
     def compile_only(function: Any, *arguments: Any, grid: tuple[int], warmup: bool, **options: Any) -> None:
         size = sum(x.nbytes for x in arguments if isinstance(x, torch.Tensor))
-        launches.append((run(function, *arguments, grid=grid, warmup=True, **options), grid[0], size))
+        given = zip(function.params, arguments, strict=True)
+        constants = {p.name: value for p, value in given if p.is_constexpr and isinstance(value, int)}
+        launches.append((run(function, *arguments, grid=grid, warmup=True, **options), grid[0], size, constants))
 
     with (
         mock.patch.object(triton.runtime.driver, "_active", _AbsentGpu(arch)),
@@ -142,6 +147,22 @@ def _hazards(kernel: Any) -> list[str]:
     return sorted(found | set(re.findall(r"\b[\w.]+\.[su]16x2", kernel.asm["ptx"])))
 
 
+def resident(registers: int, warps: int, shared_bytes: int, arch: int) -> int:
+    """Registers go to a warp in eights, and each program costs another KiB of shared memory."""
+    by_registers = 65536 // (32 * warps * 8 * -(-registers // 8))
+    return min(by_registers, (SHARED_MEMORY[arch] + 1024) // (shared_bytes + 1024), 48 // warps)
+
+
+def _repeated_tiles(kernel: Any) -> int:
+    source, count = kernel.asm["ttgir"], 0
+    layouts = re.findall(r"(#\w+) = #ttg.nvidia_mma<.*warpsPerCTA = (\[.*?\]).*instrShape = (\[.*?\])", source)
+    # Where the last warp along each axis starts.
+    covers = {name: [(w - 1) * n for w, n in zip(*map(json.loads, lists), strict=False)] for name, *lists in layouts}
+    for shape, layout in re.findall(r"(?:tt.dot|warp_group_dot) .*-> tensor<([\dx]+)xf\d+, (#mma\d*)>", source):
+        count += any(cover >= int(size) for cover, size in zip(covers[layout], shape.split("x"), strict=True))
+    return count
+
+
 class _OnTriton(TorchDispatchMode):
     """Gives the ops' meta tensors to the Triton launchers, and notes which direction each launch belongs to."""
 
@@ -162,13 +183,14 @@ def compile_case(case: Case, arch: int) -> Iterator[Launch]:
     grad = torch.empty_like(case(*case.ghosts()))
     with _compiling(arch) as launches, _OnTriton(case.record, launches) as mode:
         results(case, case.ghosts(), grad)
-    for index, (kernel, programs, size) in enumerate(launches):
+    for index, (kernel, programs, size, constants) in enumerate(launches):
         registers, spills, tensor_core = _inspect(kernel)
         direction = "forward" if index < mode.forward_launches else "backward"
         yield Launch(
             case.label, str(case.dtype).removeprefix("torch."), direction,
             kernel.name, programs, kernel.metadata.num_warps, registers, spills, kernel.metadata.shared, tensor_core,
-            size, _hazards(kernel),
+            size, _hazards(kernel), resident(registers, kernel.metadata.num_warps, kernel.metadata.shared, arch),
+            _repeated_tiles(kernel), constants,
         )  # fmt: skip
 
 
@@ -177,6 +199,21 @@ def compile_cases(chosen: list[Case], dtypes: list[torch.dtype], arch: int) -> I
         # The augmentations' products are float32 whatever the images are.
         for dtype in [case.dtype] if case.dtype.is_complex or not case.record.has_backward else dtypes:
             yield from compile_case(replace(case, dtype=dtype), arch)
+
+
+def bilinear_l2_bytes(launches: list[dict[str, Any]]) -> float:
+    """What one call's tile loops load for each element of the outer product: operands and the classifier's weights."""
+    total, size = 0.0, 2 if launches[0]["dtype"] == "bfloat16" else 4
+    for launch in (x for x in launches if "COLS" in x["constants"]):
+        c = launch["constants"]
+        row = size * c["PADDED_P"]
+        if launch["kernel"] == "_weight_grad":
+            total += (row / c["ROWS"] + row / c["COLS"]) * -(-c["K"] // c["BLOCK_K"])
+            continue
+        once = launch["kernel"] == "_input_grad" and c["HOLDS"]  # or it loads the other's tile for each product
+        repeats = -(-c["K"] // c["BLOCK_K"]) if launch["kernel"] == "_accumulate" else 2 - once
+        total += row / c["ROWS"] * max(repeats, 1) + (0 if c["HOLDS"] else row / c["COLS"]) + size * c["K"] / c["S"]
+    return total
 
 
 def main() -> None:

@@ -41,9 +41,11 @@ def stages(out: Path, scratch: Path, rehearse: bool) -> list[Stage]:
         chosen = either(["-m", f"gpu and {marks}"], ["-m", "not gpu and not large", "-k", f"{little} and not triton"])
         return [*_PYTHON, "-m", "pytest", *options, *chosen, *paths]
 
+    sanitized = ["tests/csrc/test_kernels.py", "tests/ops/test_sanitized.py"]
+
     def sanitizer(tool: str) -> list[str]:
         wrapper = ["compute-sanitizer", f"--tool={tool}", "--error-exitcode=1", "--target-processes=application-only"]
-        return [*either(wrapper, []), *pytest("sanitized", "test", "tests/ops/test_sanitized.py"), "-vv"]
+        return [*either(wrapper, []), *pytest("sanitized", "test", *sanitized), "-vv"]
 
     def bench(stage: str, little: str, rows: str = "all", only: str = "") -> list[str]:
         chosen = ["--stages", stage, "--rows", rows, "--only", little if rehearse else only]
@@ -63,7 +65,7 @@ def stages(out: Path, scratch: Path, rehearse: bool) -> list[Stage]:
         Stage("check", 100, [warm("check", 45), [*freqdg, "check"]]),
         Stage("headline", 270, [warm("headline", 70), bench("ops", r"196, 32\]", "headline")]),
         Stage("demo", 90, [can_train, train]),
-        Stage("ops", 200, [pytest("not large", "empty_batch", *workers, "tests/ops")]),
+        Stage("ops", 200, [pytest("not large", "empty_batch", *workers, "tests/csrc", "tests/ops")]),
         Stage("modules", 40, [pytest("not large", "test", *workers, "tests/nn")]),
         # Each tensor needs an allocation of its own, or memcheck cannot see past its end.
         Stage("memcheck", 110, [sanitizer("memcheck")], {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}),

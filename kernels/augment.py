@@ -85,6 +85,8 @@ def _edit_lines(
     if others is None:
         fields = image * (H * (W // 2 + 1))
         times, plus, low = _noise_at(factor + fields, shift + fields, h, w, in_spectrum, radius, H, W)
+        # A real row takes its first half twice: at a phase of pi, the two halves could turn apart.
+        gain = gain * tl.where(is_own_mirror(h, H) & ~is_own_mirror(w, W), tl.where(2 * w > W, 0.0, 2.0), 1.0)
     else:
         others += ((tl.load(partners + image) % batch + batch) % batch - image) * channels * PLANE
     for plane in range(image * channels, image * channels + channels):
@@ -115,7 +117,7 @@ def _run(images: Tensor, radius: int, others: Tensor | None, *numbers: Tensor | 
         planes = passes.down(images)
         _edit_lines[(batch * passes.line_blocks,)](
             planes, None if others is None else passes.down(others), *numbers, batch, channels, radius, height,
-            *passes.tile, passes.scale, num_warps=8, num_stages=1,
+            *passes.tile, passes.scale, num_warps=passes.warps, num_stages=1,
         )  # fmt: skip
         return passes.up(planes, torch.empty_like(images), torch.cat(clip_range(images), 3).repeat(1, channels, 1, 1))
 

@@ -4,6 +4,9 @@ Every kernel works on tiles [samples, channels of a, channels of b] of the featu
 The sample axis inside a tile is what lets one weight tile serve many samples through a tensor-core product, for any
 number of classes. The backward recomputes tiles in three launches, one per gradient, each looping over the axis that
 its gradient sums over: no sum crosses programs, so results repeat exactly.
+
+The operands come from L2, so tiles are as large as lets two programs share a multiprocessor. Where a program's own
+channels fit its registers (HOLDS), it loads them once.
 """
 
 from collections.abc import Sequence
@@ -15,10 +18,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .bilinear_tile import STATS, exact_outer_product, outer_product, pack, rows_of, scaled_eps
+from .bilinear_tile import STATS, exact_outer_product, outer_product, pack, positions_of, rows_of, scaled_eps, times
 from .common import cdiv, dot, on_device_of, operand_dtype, power_of_two, precision_for, split, store
 
-_CHUNK, _CHANNELS = 16, 32  # what samples and channels are padded to: the largest tile sides
+_CHUNK, _CHANNELS = 8, 32  # what samples and channels are padded to: the largest tile sides
+_FEW_CLASSES = 8  # one block of them, which leaves registers for larger tiles
 
 
 @triton.jit(do_not_specialize=["padded_batch", "steps"])
@@ -28,6 +32,7 @@ def _accumulate(
     CA: tl.constexpr, CB: tl.constexpr, P: tl.constexpr, PADDED_A: tl.constexpr, PADDED_B: tl.constexpr,
     PADDED_P: tl.constexpr, BLOCK_P: tl.constexpr, PRECISION: tl.constexpr,
     K: tl.constexpr, S: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr, BLOCK_K: tl.constexpr,
+    HOLDS: tl.constexpr,
 ) -> None:  # fmt: skip
     """One program sums |y|^2 and BLOCK_K unnormalised logits of S samples, over ROWS channels of a and `steps`
     tiles of b. The classifier's product is batched over a's channels, which gives every warp its own share.
@@ -39,10 +44,16 @@ def _accumulate(
     i, first = part % (PADDED_A // ROWS) * ROWS + tl.arange(0, ROWS), part // (PADDED_A // ROWS) * steps * COLS
     k = class_block * BLOCK_K + tl.arange(0, BLOCK_K)
     left, epsilon = rows_of(a, samples, i, PADDED_A, PADDED_P), scaled_eps(stats, samples, eps, P)
+    if HOLDS:
+        left = positions_of(left, 0, PADDED_P)
     squares, logits = tl.zeros((S, ROWS), tl.float32), tl.zeros((ROWS, S, BLOCK_K), tl.float32)
     for start in range(first, tl.minimum(first + steps * COLS, PADDED_B), COLS):
         j = start + tl.arange(0, COLS)
-        m = outer_product(left, rows_of(b, samples, j, PADDED_B, PADDED_P), PADDED_P, BLOCK_P, PRECISION)
+        right = rows_of(b, samples, j, PADDED_B, PADDED_P)
+        if HOLDS:
+            m = times(left, positions_of(right, 0, PADDED_P), None, PRECISION)
+        else:
+            m = outer_product(left, right, PADDED_P, BLOCK_P, PRECISION)
         y = m * tl.rsqrt(tl.abs(m) + epsilon)
         squares += tl.sum(y * y, 2)
         if weight is not None:
@@ -120,14 +131,14 @@ def _feature_grad(
         where = grad + samples[:, None, None] * FEATURES + at[None, :, :]
         result = tl.load(where, present[:, None, None] & inside[None, :, :], 0.0).to(tl.float32)
     else:
-        total = tl.zeros((S, SIZE), tl.float32)
+        total = tl.zeros((SIZE, S), tl.float32)  # transposed, since a product's narrow side is its last
         for start in range(0, K, 16):
             k = start + tl.arange(0, 16)
-            g = tl.load(grad + samples[:, None] * K + k[None, :], present[:, None] & (k[None, :] < K), 0.0)
+            g = tl.load(grad + samples[None, :] * K + k[:, None], present[None, :] & (k[:, None] < K), 0.0)
             where = weight + k[:, None, None].to(tl.int64) * FEATURES + at[None, :, :]
             tile = tl.load(where, (k[:, None, None] < K) & inside[None, :, :], 0.0)
-            total = dot(g, tl.reshape(tile, (16, SIZE)), total, PRECISION)
-        result = tl.reshape(total, (S, at.shape[0], at.shape[1]))
+            total = dot(tl.trans(tl.reshape(tile, (16, SIZE))), g, total, PRECISION)
+        result = tl.reshape(tl.trans(total), (S, at.shape[0], at.shape[1]))
     return result
 
 
@@ -138,6 +149,7 @@ def _input_grad(
     C: tl.constexpr, OTHER_C: tl.constexpr, P: tl.constexpr, PADDED_C: tl.constexpr, PADDED_OTHER: tl.constexpr,
     PADDED_P: tl.constexpr, BLOCK_P: tl.constexpr, PRECISION: tl.constexpr,
     K: tl.constexpr, IS_B: tl.constexpr, S: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr, HELD_P: tl.constexpr,
+    HOLDS: tl.constexpr,
 ) -> None:  # fmt: skip
     """One program computes the gradient of ROWS channels of a (or b) for S samples, looping over the other's channels.
     Up to HELD_P positions are summed in registers. More are added into a zeroed float32 `result`; each address
@@ -154,11 +166,17 @@ def _input_grad(
     result += samples[:, None, None] * (C * P) + i[None, :, None] * P + held
     writes = present[:, None, None] & (i[None, :, None] < C)
     total = tl.zeros((S, ROWS, HELD_P), tl.float32)
+    if HOLDS:
+        resident = positions_of(left, 0, PADDED_P)
     for start in range(0, PADDED_OTHER, COLS):
         j = start + tl.arange(0, COLS)
         right = rows_of(other, samples, j, PADDED_OTHER, PADDED_P)
+        if PADDED_P <= HELD_P:
+            others = tl.load(right[:, :, None] + held, held < PADDED_P, 0.0)
         if cancels:
-            m = exact_outer_product(left, right, P)
+            m = exact_outer_product(left, right, PADDED_P, PRECISION)
+        elif HOLDS:
+            m = times(resident, others, None, PRECISION)
         else:
             m = outer_product(left, right, PADDED_P, BLOCK_P, PRECISION)
         at = i[:, None] + j[None, :] * C if IS_B else i[:, None] * OTHER_C + j[None, :]
@@ -168,7 +186,7 @@ def _input_grad(
         y = m * root
         m_grad = (z_grad - y * along) * norm * (root - 0.5 * root * (tl.abs(y) * root))
         if PADDED_P <= HELD_P:
-            total = dot(m_grad, tl.load(right[:, :, None] + held, held < PADDED_P, 0.0), total, PRECISION)
+            total = dot(m_grad, others, total, PRECISION)
         else:
             for p in range(0, PADDED_P, HELD_P):
                 part = dot(m_grad, tl.load(right[:, :, None] + p + held, p + held < PADDED_P, 0.0), None, PRECISION)
@@ -185,25 +203,29 @@ def _weight_grad(
     PADDED_P: tl.constexpr, BLOCK_P: tl.constexpr, PRECISION: tl.constexpr,
     K: tl.constexpr, S: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr, BLOCK_K: tl.constexpr,
 ) -> None:  # fmt: skip
-    """One program computes a ROWS x COLS tile of BLOCK_K classes' weight gradient, looping over the batch."""
+    """One program computes a ROWS x COLS tile of BLOCK_K classes' weight gradient, looping over the batch.
+    A product is at least 16 deep, so the tile is cut in FOLD pieces that stand in for more samples."""
+    FOLD: tl.constexpr = 16 // S
     program = tl.program_id(0)
     j, rest = program % (PADDED_B // COLS) * COLS + tl.arange(0, COLS), program // (PADDED_B // COLS)
     i, k = (
         rest % (PADDED_A // ROWS) * ROWS + tl.arange(0, ROWS),
         rest // (PADDED_A // ROWS) * BLOCK_K + tl.arange(0, BLOCK_K),
     )
-    total = tl.zeros((BLOCK_K, ROWS * COLS), tl.float32)
+    deep, wide = tl.arange(0, 16)[:, None], tl.arange(0, BLOCK_K * FOLD)[None, :]
+    column = rest // (PADDED_A // ROWS) * BLOCK_K + wide // FOLD
+    total = tl.zeros((ROWS * COLS // FOLD, BLOCK_K * FOLD), tl.float32)
     for start in range(0, batch, S):
-        samples = (start + tl.arange(0, S)).to(tl.int64)
+        samples, row = (start + tl.arange(0, S)).to(tl.int64), (start + deep // FOLD).to(tl.int64)
         left, right = rows_of(a, samples, i, PADDED_A, PADDED_P), rows_of(b, samples, j, PADDED_B, PADDED_P)
         m = outer_product(left, right, PADDED_P, BLOCK_P, PRECISION)
         y = m * tl.rsqrt(tl.abs(m) + scaled_eps(stats, samples, eps, P))
-        g = tl.load(grad + samples[None, :] * K + k[:, None], (samples[None, :] < batch) & (k[:, None] < K), 0.0)
-        g *= tl.load(inverse_norm + samples, samples < batch, 0.0)[None, :]
-        total = dot(g, tl.reshape(y, (S, ROWS * COLS)), total, PRECISION)
+        g = tl.load(grad + row * K + column, (row < batch) & (column < K) & (deep % FOLD == wide % FOLD), 0.0)
+        g *= tl.load(inverse_norm + row, row < batch, 0.0)
+        total = dot(tl.trans(tl.reshape(y, (16, ROWS * COLS // FOLD))), g, total, PRECISION)
     at = k[:, None, None].to(tl.int64) * (CA * CB) + i[None, :, None] * CB + j[None, None, :]
     inside = (k[:, None, None] < K) & (i[None, :, None] < CA) & (j[None, None, :] < CB)
-    tl.store(result + at, tl.reshape(total, (BLOCK_K, ROWS, COLS)), inside)
+    tl.store(result + at, tl.reshape(tl.trans(total), (BLOCK_K, ROWS, COLS)), inside)
 
 
 @dataclass(frozen=True)
@@ -219,9 +241,12 @@ class _Packed:
     precision: str
 
     @property
-    def stages(self) -> int:
-        """With one block of positions it is the outer loop that gets pipelined, weights and all: too much for Ada."""
-        return 2 if self.a.shape[2] > self.block_p else 1
+    def holds(self) -> bool:
+        return self.precision == "bf16" and self.a.shape[2] <= 64
+
+    def operand(self, weight: Tensor | None) -> Tensor | None:
+        """Rounded once, as its products would round it, since every chunk of samples reads it."""
+        return None if weight is None else weight.to(self.a.dtype)
 
     def constants(self, swapped: bool = False) -> tuple[Any, ...]:
         order = -1 if swapped else 1
@@ -261,14 +286,15 @@ def forward(a: Tensor, b: Tensor, weight: Tensor | None, eps: float) -> tuple[Te
     with on_device_of(a):
         packed = _pack(a, b)
         samples, block_k = packed.a.shape[0], _class_block(classes)
-        s, i, j = 16, 16, 16
+        s, i, j = 8, 32 if classes <= _FEW_CLASSES else 16, 16
         tiles_a = packed.a.shape[1] // i
         programs = samples // s * max(cdiv(classes, block_k), 1) * tiles_a
-        pieces, steps = split(packed.b.shape[1] // j, programs)
+        pieces, steps = split(packed.b.shape[1] // j, 2 * programs)  # one wave: each piece loads a again
         sums = inverse_norm.new_empty(pieces * tiles_a, samples, classes + 1)
         _accumulate[(programs * pieces,)](
-            packed.a, packed.b, packed.stats, weight, sums, samples, steps, eps, *packed.constants(),
-            classes, s, i, j, block_k, num_warps=8, num_stages=packed.stages,
+            packed.a, packed.b, packed.stats, packed.operand(weight), sums, samples, steps, eps, *packed.constants(),
+            classes, s, i, j, block_k, packed.holds,
+            num_warps=4 if packed.holds or classes <= _FEW_CLASSES else 8, num_stages=1,
         )  # fmt: skip
         _normalise[(batch,)](sums, logits, inverse_norm, samples, len(sums), classes)
         if logits is not None:
@@ -296,23 +322,26 @@ def backward(
         own, other = (packed.b, packed.a) if is_b else (packed.a, packed.b)
         held = min(power_of_two(own.shape[2]), 64)
         result = torch.empty_like(x) if own.shape[2] <= held else torch.zeros_like(x, dtype=torch.float32)
-        s, i, j = 8, 16, 16
+        # Many classes make the weights most of the traffic, and only more samples share those.
+        s, i, j = (4, 32 if packed.holds else 16, 16) if classes <= _FEW_CLASSES else (8, 16, 16)
         _input_grad[(cdiv(batch, s) * (own.shape[1] // i),)](
-            own, other, packed.stats, weight, grad, inverse_norm, result, batch, eps, *packed.constants(is_b),
-            classes, int(is_b), s, i, j, held, num_warps=8, num_stages=packed.stages,
+            own, other, packed.stats, weights, grad, inverse_norm, result, batch, eps, *packed.constants(is_b),
+            classes, int(is_b), s, i, j, held, packed.holds,
+            num_warps=4 if packed.holds else s, num_stages=1, maxnreg=255,
         )  # fmt: skip
         return result.to(x.dtype)
 
     def weight_grad(weight: Tensor) -> Tensor:
-        result, block_k = torch.empty_like(weight), max(_class_block(classes), 16)
-        s, i, j = 16, 16, 16
+        result, block_k = torch.empty_like(weight), _class_block(classes)
+        s, i, j = (4, 32, 32) if classes <= _FEW_CLASSES else (8, 16, 16)
         _weight_grad[(cdiv(classes, block_k) * (packed.a.shape[1] // i) * (packed.b.shape[1] // j),)](
             packed.a, packed.b, packed.stats, grad, inverse_norm, result, batch, eps, *packed.constants(),
-            classes, s, i, j, block_k, num_warps=8, num_stages=packed.stages,
+            classes, s, i, j, block_k, num_stages=1,
         )  # fmt: skip
         return result
 
     with on_device_of(a):
         packed = _pack(a, b, grad, out)
+        weights = packed.operand(weight) if needs[0] or needs[1] else None
         grads = input_grad(a, False) if needs[0] else None, input_grad(b, True) if needs[1] else None
         return *grads, weight_grad(weight) if weight is not None and needs[2] else None

@@ -75,25 +75,54 @@ def rows_of(
 
 
 @triton.jit
+def positions_of(rows: tl.tensor, start: tl.tensor, BLOCK_P: tl.constexpr) -> tl.tensor:
+    """[samples, channels, BLOCK_P] from a result of `rows_of`."""
+    return tl.load(rows[:, :, None] + start + tl.arange(0, BLOCK_P)[None, None, :])
+
+
+@triton.jit
+def times(left: tl.tensor, right: tl.tensor, total: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
+    return dot(left, tl.permute(right, 0, 2, 1), total, PRECISION)
+
+
+@triton.jit
 def outer_product(
     left: tl.tensor, right: tl.tensor, PADDED_P: tl.constexpr, BLOCK_P: tl.constexpr, PRECISION: tl.constexpr
 ) -> tl.tensor:
     """m, [samples, left channels, right channels], from two results of `rows_of`."""
     m = tl.zeros((left.shape[0], left.shape[1], right.shape[1]), tl.float32)
     for start in range(0, PADDED_P, BLOCK_P):
-        p = start + tl.arange(0, BLOCK_P)
-        m = dot(
-            tl.load(left[:, :, None] + p[None, None, :]), tl.load(right[:, None, :] + p[None, :, None]), m, PRECISION
-        )
+        m = times(positions_of(left, start, BLOCK_P), positions_of(right, start, BLOCK_P), m, PRECISION)
     return m
 
 
 @triton.jit
-def exact_outer_product(left: tl.tensor, right: tl.tensor, P: tl.constexpr) -> tl.tensor:
-    """The same in float64. The root's slope is steepest at zero, just where a float32 sum of signed terms has no
-    correct digits, and those few entries dominate the gradient."""
-    m = tl.zeros((left.shape[0], left.shape[1], right.shape[1]), tl.float64)
-    for p in range(P):
-        x, y = tl.load(left + p).to(tl.float32), tl.load(right + p).to(tl.float32)
-        m += x.to(tl.float64)[:, :, None] * y.to(tl.float64)[:, None, :]
-    return m.to(tl.float32)
+def _coarse_and_fine(x: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """Below 2 in magnitude, a multiple of 2^-8 and the rest."""
+    coarse = (x.to(tl.float32) + 49152.0) - 49152.0
+    return coarse, x.to(tl.float32) - coarse
+
+
+@triton.jit
+def exact_outer_product(
+    left: tl.tensor, right: tl.tensor, PADDED_P: tl.constexpr, PRECISION: tl.constexpr
+) -> tl.tensor:
+    """The same with more digits, still on tensor cores. The root's slope is steepest at zero, just where a float32 sum
+    of signed terms has no correct digits, and those few entries dominate the gradient."""
+    if PRECISION == "bf16":  # the coarse parts' sum is exact, and the rest is too small for its rounding to matter
+        m = tl.zeros((left.shape[0], left.shape[1], right.shape[1]), tl.float32)
+        rest = tl.zeros_like(m)
+        for start in range(0, PADDED_P, 16):
+            y = positions_of(right, start, 16)
+            x_coarse, x_fine = _coarse_and_fine(positions_of(left, start, 16))
+            y_coarse, y_fine = _coarse_and_fine(y)
+            m = times(x_coarse, y_coarse, m, PRECISION)
+            rest = times(x_fine, y, times(x_coarse, y_fine, rest, PRECISION), PRECISION)
+        m += rest
+    else:
+        wide = tl.zeros((left.shape[0], left.shape[1], right.shape[1]), tl.float64)
+        for start in range(0, PADDED_P, 16):
+            x, y = positions_of(left, start, 16).to(tl.float64), positions_of(right, start, 16).to(tl.float64)
+            wide = tl.dot(x, tl.permute(y, 0, 2, 1), wide, input_precision="ieee", out_dtype=tl.float64)
+        m = wide.to(tl.float32)
+    return m

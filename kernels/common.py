@@ -40,8 +40,8 @@ def power_of_two(n: int, least: int = 1) -> int:
 
 
 def split(count: int, programs: int) -> tuple[int, int]:
-    """Cuts a loop of `count` steps, run by `programs` programs, to fill the GPU: (pieces, steps in each)."""
-    steps = cdiv(count, cdiv(ENOUGH_PROGRAMS, programs))
+    """Cuts a loop of `count` steps, run by `programs` programs, into whole waves: (pieces, steps in each)."""
+    steps = cdiv(count, max(ENOUGH_PROGRAMS // programs, 1))
     return cdiv(count, steps), steps
 
 

@@ -5,6 +5,7 @@ height frequency of one channel. The second belongs to the op: it transforms lin
 most 32, edits them, and transforms them back in place. The third is the first, transposed.
 """
 
+from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 
 import torch
@@ -12,11 +13,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .common import cdiv, dot, power_of_two, store
+from .common import cdiv, dot, on_device_of, power_of_two, store
 from .dft import complex_table, conjugate, cosine, multiply, real_table, transform
 
 _LARGEST_FACTOR = 32
 _LARGEST_HEIGHT = 1024
+
+_kept_tables: dict[tuple[int, torch.dtype, torch.device], Tensor] = {}
 
 
 @triton.jit
@@ -132,6 +135,30 @@ def beyond_limits(height: int, width: int, channels: int) -> str | None:
     return None
 
 
+def _height_scale(height: int) -> int:
+    return power_of_two(height, least=32)
+
+
+def _new_tables(height: int, dtype: torch.dtype, device: torch.device, wait: bool) -> Tensor:
+    side = 64 * cdiv(2 * (height // 2 + 1), 64)
+    tables = torch.empty(2, side, side, dtype=dtype, device=device)
+    with on_device_of(tables):
+        _height_tables[(side,)](tables, height, side, _height_scale(height))
+        if wait and tables.is_cuda:
+            torch.cuda.current_stream().synchronize()
+    return tables
+
+
+def _tables(height: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Made once, finished before any stream reads them, and never freed, since a CUDA graph may hold their address."""
+    if (key := (height, dtype, device)) not in _kept_tables:
+        if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+            return _new_tables(*key, wait=False)
+        with ThreadPoolExecutor(1) as apart:  # from any memory pool that compiled code has set for this thread
+            _kept_tables.setdefault(key, apart.submit(_new_tables, *key, wait=True).result())
+    return _kept_tables[key]
+
+
 def plane_stride(x: Tensor, size: int) -> int:
     """Samples of one plane each may lie any distance apart."""
     return size if x.is_contiguous() else x.stride(0)
@@ -144,15 +171,15 @@ class Passes:
         self.precision, self.height, self.stride = precision, height, plane_stride(like, height * width * channels)
         self.rows, self.columns = 2 * (height // 2 + 1), width * channels
         self.planes = like.numel() // (height * self.columns)
-        side, height_scale = 64 * cdiv(self.rows, 64), power_of_two(height, least=32)
-        self.tables = like.new_empty(2, side, side, dtype=torch.bfloat16 if precision == "bf16" else torch.float32)
-        _height_tables[(side,)](self.tables, height, side, height_scale)
+        self.tables = _tables(height, torch.bfloat16 if precision == "bf16" else torch.float32, like.device)
         n1, n2 = _factors(width) or (0, 0)
         block_1, block_2 = factor_block(n1), factor_block(n2) if n2 > 1 else 1
-        lines = (2048 if precision == "bf16" else 1024) // (block_1 * block_2)  # the most that does not spill
+        lines = 1024 // (block_1 * block_2)
+        # More warps would repeat each other's products, but fewer would spill the largest tables in float32.
+        self.warps = 8 if precision != "bf16" and lines == 1 else 4
         self.tile = n1, n2, block_1, block_2, lines
         self.line_blocks = cdiv(self.rows // 2 * channels, lines)  # in a plane
-        self.scale = height_scale * block_1 * block_2  # what the tables divide a spectrum by
+        self.scale = _height_scale(height) * block_1 * block_2  # what the tables divide a spectrum by
 
     def down(self, x: Tensor) -> Tensor:
         return self._launch(x, self.tables.new_empty(self.planes, self.rows, self.columns), False, None)
@@ -163,10 +190,11 @@ class Passes:
 
     def _launch(self, source: Tensor, out: Tensor, inverse: bool, ends: Tensor | None) -> Tensor:
         m, k = (self.height, self.rows) if inverse else (self.rows, self.height)
-        block_m, block_n = min(power_of_two(m, least=16), 64), min(power_of_two(self.columns, least=32), 128)
         narrow = self.precision == "bf16"
+        block_m = min(power_of_two(m, least=16), 64)
+        block_n = min(power_of_two(self.columns, least=32), 128 if narrow else 64)
         _height_pass[(self.planes * cdiv(m, block_m) * cdiv(self.columns, block_n),)](
             self.tables, source, out, ends, int(inverse), self.tables.shape[1], m, k, self.columns, self.stride,
-            block_m, block_n, 32, self.precision, num_warps=4 if narrow else 8, num_stages=3 if narrow else 2,
+            block_m, block_n, 32, self.precision, num_stages=3 if narrow else 2,
         )  # fmt: skip
         return out

@@ -178,13 +178,13 @@ def _one_kernel(
     source: Tensor, x: Tensor | None, mask: Tensor | None, out: Tensor | None, conjugate: bool
 ) -> Tensor | None:
     batch, groups, height, width, channels = source.shape
-    block_w, block_c = factor_block(width), 16
+    block_w, block_c = factor_block(width), 32 // source.element_size()  # a sector of memory
     programs = groups * cdiv(channels, block_c)
     pieces, steps = split(batch, programs)
     sums, stride = _new_sums(x, pieces), plane_stride(source, height * width * channels)
     _filter_grid[(programs * pieces,)](
         source, x, mask, out, sums, batch, groups, steps, height, width, channels, stride, block_w, block_c,
-        conjugate, precision_for(source.dtype), num_warps=8 if block_w == 16 else 4, num_stages=2,
+        conjugate, precision_for(source.dtype), num_stages=2,
     )  # fmt: skip
     return _mask_grad(sums, height, 16 * block_w)
 
@@ -199,7 +199,8 @@ def _three_passes(
     planes, sums = passes.down(source), _new_sums(x, pieces)
     _width_pass[(programs * pieces,)](
         planes, None if x is None else passes.down(x), mask, sums, batch, groups, steps, height, channels,
-        *passes.tile, passes.scale / (height * width), conjugate, passes.precision, num_warps=8, num_stages=1,
+        *passes.tile, passes.scale / (height * width), conjugate, passes.precision,
+        num_warps=passes.warps, num_stages=1,
     )  # fmt: skip
     if out is not None:
         passes.up(planes, out)

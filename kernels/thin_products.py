@@ -13,6 +13,7 @@ from .common import cdiv, dot, on_device_of, power_of_two, precision_for, store
 from .dft import cosine, is_own_mirror
 
 _MOST_CHANNELS = 1 << 15  # the product of a channel and a frequency is 32-bit
+_MOST_SUMS = 256  # of a weight's gradient, one for each sample of a run
 
 
 @triton.jit
@@ -91,7 +92,7 @@ def _launch_fold(weight: Tensor, folded: Tensor, is_up: bool, back: bool) -> Ten
     channels, width = folded.shape[0], folded.shape[1] // 2
     rows = channels // 2 + 1 if back else 2 * channels
     _fold[(cdiv(rows, 32) * cdiv(width, 32),)](
-        weight, folded, channels, width, is_up, channels**-0.5, back, num_stages=1
+        weight, folded, channels, width, is_up, channels**-0.5, back, num_warps=2, num_stages=1
     )
     return weight if back else folded
 
@@ -104,8 +105,11 @@ def _folded(weight: Tensor, channels: int, spectral: bool, is_up: bool) -> Tenso
 
 
 def _weight_grad(wide: Tensor, thin: Tensor, weight: Tensor, spectral: bool, is_up: bool) -> Tensor:
-    sums = thin.new_empty(wide.shape[0], wide.shape[2], thin.shape[2])
-    total = _multiply(wide.mT, thin, sums, precision_for(wide.dtype)).sum(0)
+    sums = thin.new_empty(min(len(wide), _MOST_SUMS), wide.shape[2], thin.shape[2])
+    for start in range(0, len(wide), _MOST_SUMS):
+        left, right = wide[start : start + _MOST_SUMS], thin[start : start + _MOST_SUMS]
+        _multiply(left.mT, right, sums[: len(left)], precision_for(wide.dtype), accumulate=start > 0)
+    total = sums.sum(0)
     if not spectral:
         return total.T if is_up else total
     return _launch_fold(torch.empty_like(weight), total, is_up, back=True)

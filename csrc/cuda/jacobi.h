@@ -6,24 +6,13 @@
 //   2. One-sided Jacobi on L's columns in shared memory. Once orthogonal, they are the eigenvectors times the
 //      singular values, so no rotation is accumulated and only one matrix is stored.
 //
-// A team of kTeam threads owns one row in step 1 and one pair of columns in step 2. The code is written over a
-// `Block` policy (thread, threads, barrier, any, team_sum, team_max), so that the tests run it on host threads.
+// A team of kTeam threads owns one row in step 1 and a pair of columns in step 2.
 #pragma once
 
-#include <cmath>
-#include <cstddef>
+#include "lanes.h"
 
-#ifdef __CUDACC__
-#define FREQDG_DEVICE __device__ __forceinline__
-#define FREQDG_UNROLL _Pragma("unroll")
-#else
-#define FREQDG_DEVICE inline
-#define FREQDG_UNROLL
-#endif
+namespace freqdg::cuda {
 
-namespace freqdg::jacobi {
-
-constexpr int kTeam = 16;
 constexpr int kMostColumns = 128;
 constexpr int kMostSweeps = 30;
 constexpr double kRidge = 1e-14;  // of the trace: above float64's rounding in the Gram matrix
@@ -33,9 +22,9 @@ constexpr float kLastCosine = 4e-7f;
 template <class T, int Parts>
 struct alignas(Parts * sizeof(T)) Number {
   T part[Parts];
-  FREQDG_DEVICE T re() const { return part[0]; }
-  FREQDG_DEVICE T im() const { return Parts == 2 ? part[Parts - 1] : T{0}; }
-  FREQDG_DEVICE static Number of(T re, T im) {
+  FREQDG_INLINE T re() const { return part[0]; }
+  FREQDG_INLINE T im() const { return Parts == 2 ? part[Parts - 1] : T{0}; }
+  FREQDG_INLINE static Number of(T re, T im) {
     Number number;
     number.part[Parts - 1] = im;
     number.part[0] = re;
@@ -43,38 +32,40 @@ struct alignas(Parts * sizeof(T)) Number {
   }
 };
 
-inline int block_threads(int n) { return (n + 3) / 4 * 2 * kTeam; }  // a team per pair, in whole warps
-inline std::size_t shared_bytes(int n, int parts) { return 2 * n * sizeof(double) + n * n * parts * sizeof(float); }
+inline Index solver_bytes(Index n, Index parts) {
+  return 2 * n * sizeof(double) + (n * n + kThreads) * parts * sizeof(float);
+}
 
 // Slots is the number of a column's entries that one thread holds: n <= Slots * kTeam.
-template <int Parts, int Slots, class Block>
+template <int Parts, int Slots>
 class Solver {
   using Wide = Number<double, Parts>;
   using Narrow = Number<float, Parts>;
 
  public:
   // `gram` is X^T X for X read as a real matrix, [n * Parts, n * Parts]. `vectors` is [n, n, Parts].
-  FREQDG_DEVICE Solver(Block& block, int n, const double* gram, double* vectors, double* values, double* shared)
+  FREQDG_INLINE Solver(const Block& block, int n, const double* gram, double* vectors, double* values, double* shared)
       : block_(block),
         n_(n),
         lane_(block.thread() % kTeam),
         team_(block.thread() / kTeam),
-        teams_(block.threads() / kTeam),
         gram_(gram),
         vectors_(reinterpret_cast<Wide*>(vectors)),
         values_(values),
         diagonals_(shared),
-        columns_(reinterpret_cast<Narrow*>(shared + 2 * n)) {}
+        columns_(reinterpret_cast<Narrow*>(shared + 2 * n)),
+        zero_(columns_ + n * n + block.thread()) {}
 
-  FREQDG_DEVICE void run() {
+  FREQDG_INLINE void run() {
     double trace = 0;
     for (int i = lane_; i < n_; i += kTeam) trace += gram(i, i).re();
     trace = block_.team_sum(trace);
     if (!(trace <= 1e300)) {  // the same in every thread
-      for (int i = block_.thread(); i < n_ * n_; i += block_.threads()) vectors_[i] = Wide::of(NAN, NAN);
-      for (int i = block_.thread(); i < n_; i += block_.threads()) values_[i] = NAN;
+      for (int i = block_.thread(); i < n_ * n_; i += kThreads) vectors_[i] = Wide::of(NAN, NAN);
+      for (int i = block_.thread(); i < n_; i += kThreads) values_[i] = NAN;
       return;
     }
+    *zero_ = Narrow::of(0, 0);
     factorise(trace > 0 ? 1 / trace : 0);
     for (int sweep = 0; sweep < kMostSweeps && orthogonalise(); ++sweep) {
     }
@@ -82,7 +73,7 @@ class Solver {
   }
 
  private:
-  FREQDG_DEVICE Wide gram(int i, int j) const {
+  FREQDG_INLINE Wide gram(int i, int j) const {
     const int width = n_ * Parts;
     const double* g = gram_ + Parts * (i * width + j);
     return Parts == 2 ? Wide::of(g[0] + g[width + 1], g[1] - g[width]) : Wide::of(g[0], 0);
@@ -90,15 +81,15 @@ class Solver {
 
   // Left-looking, with the float64 factor in `vectors_`. A row that has been a pivot has diagonal -1. The
   // diagonals alternate between two arrays, so one barrier per column is enough.
-  FREQDG_DEVICE void factorise(double scale) {
-    for (int i = block_.thread(); i < n_; i += block_.threads()) diagonals_[i] = gram(i, i).re() * scale + kRidge;
+  FREQDG_INLINE void factorise(double scale) {
+    for (int i = block_.thread(); i < n_; i += kThreads) diagonals_[i] = gram(i, i).re() * scale + kRidge;
     block_.barrier();
     for (int k = 0; k < n_; ++k) {
       const double* before = diagonals_ + k % 2 * n_;
       double* after = diagonals_ + (k + 1) % 2 * n_;
       const int pivot = largest(before);
       const double root = sqrt(before[pivot]), inverse = 1 / root;
-      for (int i = team_; i < n_; i += teams_) {
+      for (int i = team_; i < n_; i += kTeams) {
         double re = 0, im = 0;
         const bool open = before[i] > 0 && i != pivot;
         if (open) {
@@ -123,7 +114,7 @@ class Solver {
   }
 
   // The index of the largest entry. Every team finds the same one.
-  FREQDG_DEVICE int largest(const double* entries) const {
+  FREQDG_INLINE int largest(const double* entries) const {
     double best = -2;
     int index = 0;
     for (int i = lane_; i < n_; i += kTeam) {
@@ -133,61 +124,62 @@ class Solver {
     return block_.team_max(best == top ? index : -1);
   }
 
-  // One round-robin sweep; whether another is needed.
-  FREQDG_DEVICE bool orthogonalise() {
+  // One round-robin sweep; whether another is needed. A round is a chain of dependent steps that every thread waits
+  // for, so it has no branch: a team without a pair goes through the motions on zeros.
+  FREQDG_INLINE bool orthogonalise() {
     const int last = (n_ + 1) / 2 * 2 - 1;  // an odd count gets a column that sits out
     bool unsettled = false;
+    FREQDG_UNROLL(1)
     for (int round = 0; round < last; ++round) {
-      for (int pair = team_; 2 * pair < last; pair += teams_) {
+      unroll<Slots * kTeam / 2 / kTeams>([&](auto turn) FREQDG_LAMBDA {
+        const int pair = team_ + turn * kTeams;
         const int p = round + pair < last ? round + pair : round + pair - last;
         const int q = pair == 0 ? last : round >= pair ? round - pair : round - pair + last;
-        if (q < n_) unsettled |= rotate(columns_ + p * n_, columns_ + q * n_);
-      }
+        unsettled |= rotate(columns_ + p * n_, columns_ + q * n_, (2 * pair < last) & (q < n_) ? n_ : 0);
+      });
       block_.barrier();
     }
     return block_.any(unsettled);
   }
 
-  FREQDG_DEVICE bool rotate(Narrow* first, Narrow* second) const {
+  FREQDG_INLINE bool rotate(Narrow* first, Narrow* second, int length) const {
     Narrow x[Slots], y[Slots];
     float xx = 0, yy = 0, re = 0, im = 0;  // |x|^2, |y|^2 and x^H y
-    FREQDG_UNROLL
+    FREQDG_UNROLL()
     for (int slot = 0; slot < Slots; ++slot) {
       const int i = lane_ + slot * kTeam;
-      x[slot] = i < n_ ? first[i] : Narrow::of(0, 0);
-      y[slot] = i < n_ ? second[i] : Narrow::of(0, 0);
+      x[slot] = *(i < length ? first + i : zero_), y[slot] = *(i < length ? second + i : zero_);
       xx += x[slot].re() * x[slot].re() + x[slot].im() * x[slot].im();
       yy += y[slot].re() * y[slot].re() + y[slot].im() * y[slot].im();
       re += x[slot].re() * y[slot].re() + x[slot].im() * y[slot].im();
       im += x[slot].re() * y[slot].im() - x[slot].im() * y[slot].re();
     }
-    xx = block_.team_sum(xx), yy = block_.team_sum(yy), re = block_.team_sum(re);
-    im = Parts == 2 ? block_.team_sum(im) : 0;
-    // In units of the larger column, so that no square underflows.
-    const float unit = 1 / fmaxf(xx, yy);
+    xx = block_.team_sum_together(xx), yy = block_.team_sum_together(yy), re = block_.team_sum_together(re);
+    im = Parts == 2 ? block_.team_sum_together(im) : 0;
+    // In units of the larger column, so that no square underflows. The angle need not be exact, only the rotation.
+    const float unit = rough_reciprocal(fmaxf(fmaxf(xx, yy), 1e-30f));
     xx *= unit, yy *= unit, re *= unit, im *= unit;
-    const float overlap = re * re + im * im, half = 0.5f * (yy - xx);
-    if (!(overlap > 1e-15f * xx * yy)) return false;
-    const float t = 1 / (half + copysignf(sqrtf(half * half + overlap), half));
+    const float overlap = re * re + im * im, half = 0.5f * (yy - xx), square = fmaxf(half * half + overlap, 1e-36f);
+    const float tangent = rough_reciprocal(half + copysignf(square * rough_rsqrt(square), half));
+    const float t = overlap > 1e-15f * xx * yy ? tangent : 0, excess = t * overlap * t, cosine = rsqrt(1 + excess);
     // The cosine enters as 1 - shrink: rounded itself, it would rescale the pair a little at every step.
-    const float secant = sqrtf(1 + t * t * overlap), shrink = t * t * overlap / (secant * (1 + secant));
-    const float sr = t * re / secant, si = t * im / secant;
-    FREQDG_UNROLL
+    const float shrink = excess * cosine * cosine * rough_reciprocal(1 + cosine);
+    const float sr = t * re * cosine, si = t * im * cosine;
+    FREQDG_UNROLL()
     for (int slot = 0; slot < Slots; ++slot) {
       const int i = lane_ + slot * kTeam;
-      if (i >= n_) break;
       const Narrow u = x[slot], v = y[slot];
-      first[i] = Narrow::of(u.re() - (shrink * u.re() + sr * v.re() + si * v.im()),
-                            u.im() - (shrink * u.im() + sr * v.im() - si * v.re()));
-      second[i] = Narrow::of(v.re() - (shrink * v.re() - sr * u.re() + si * u.im()),
-                             v.im() - (shrink * v.im() - sr * u.im() - si * u.re()));
+      *(i < length ? first + i : zero_) = Narrow::of(u.re() - (shrink * u.re() + sr * v.re() + si * v.im()),
+                                                     u.im() - (shrink * u.im() + sr * v.im() - si * v.re()));
+      *(i < length ? second + i : zero_) = Narrow::of(v.re() - (shrink * v.re() - sr * u.re() + si * u.im()),
+                                                      v.im() - (shrink * v.im() - sr * u.im() - si * u.re()));
     }
     return overlap > kLastCosine * kLastCosine * xx * yy;
   }
 
-  FREQDG_DEVICE void sort_and_store(double trace) {
+  FREQDG_INLINE void sort_and_store(double trace) {
     double* squares = diagonals_;
-    for (int k = team_; k < n_; k += teams_) {
+    for (int k = team_; k < n_; k += kTeams) {
       double total = 0;
       for (int i = lane_; i < n_; i += kTeam) {
         const double re = columns_[k * n_ + i].re(), im = columns_[k * n_ + i].im();
@@ -197,7 +189,7 @@ class Solver {
       if (lane_ == 0) squares[k] = total;
     }
     block_.barrier();
-    for (int k = team_; k < n_; k += teams_) {
+    for (int k = team_; k < n_; k += kTeams) {
       int place = 0;
       for (int j = lane_; j < n_; j += kTeam) place += j < k ? squares[j] >= squares[k] : squares[j] > squares[k];
       place = block_.team_sum(place);
@@ -210,13 +202,14 @@ class Solver {
     }
   }
 
-  Block& block_;
-  const int n_, lane_, team_, teams_;
+  const Block& block_;
+  const int n_, lane_, team_;
   const double* const gram_;
   Wide* const vectors_;
   double* const values_;
   double* const diagonals_;
   Narrow* const columns_;  // [n, n], one column of L after another
+  Narrow* const zero_;     // this thread's own, in place of entries that do not exist
 };
 
 template <int Parts, int Slots>
@@ -232,4 +225,4 @@ auto with_variant(int n, int parts, F body) {
   return parts == 2 ? body(Variant<2, 8>{}) : body(Variant<1, 8>{});
 }
 
-}  // namespace freqdg::jacobi
+}  // namespace freqdg::cuda

@@ -144,7 +144,6 @@ _ENHANCE = Op(
     flops=_enhance_flops,
     lacks_last=True,
     waits=True,
-    native_cuda=True,
     function=low_rank_enhance,
     plain=_plain,
     examples=((((16, 196, 384), (384, 32), (32, 384)), {"rank": 8, "spectral": False}),),

@@ -112,6 +112,7 @@ _POOL = Op(
     describe=_describe_pool,
     flops=lambda a, b, _: _flops(a, b, 0),
     lacks_last=True,
+    native_cuda=False,
     function=bilinear_pool,
     plain=_plain_pool,
     examples=((((16, 256, 7, 7),) * 2, {}),),

@@ -86,12 +86,13 @@ def hide_thread() -> None:
 
 
 @cache
-def implementation(name: str, module: str) -> ModuleType:
-    return import_module(f"{_PACKAGES[name]}.{module}")
+def implementation(name: str, module: str, on_gpu: bool = False) -> ModuleType:
+    package = "freqdg.ops.cuda" if on_gpu and name == "native" else _PACKAGES[name]
+    return import_module(f"{package}.{module}")
 
 
 @cache
-def _triton_declines(device: torch.device) -> str | None:
+def triton_declines(device: torch.device) -> str | None:
     if find_spec("triton") is None:
         return "Triton is not installed"
     from freqdg.kernels.common import INTERPRETED
@@ -119,7 +120,7 @@ def kernels_for(op: Op, device: torch.device) -> list[str]:
 
 
 def _ask(name: str, op: Op, question: str, arguments: tuple[Any, ...]) -> Any:
-    answer = vars(implementation(name, op.module)).get(question)
+    answer = vars(implementation(name, op.module, arguments[0].is_cuda)).get(question)
     return answer and answer(*op.for_back_end(arguments))
 
 
@@ -131,10 +132,10 @@ def _declines(name: str, op: Op, arguments: tuple[Any, ...]) -> str | None:
         reason = engine.unavailable()
     elif name == "native" and not first.is_cuda:
         reason = f"it needs CPU or CUDA tensors, and these are on {first.device}"
-    elif name == "native" and not op.native_cuda:
-        reason = "it has no CUDA kernel for this op; use auto or triton"
-    else:  # the CUDA solver sits between Triton's products
-        reason = _triton_declines(first.device)
+    elif name == "native":
+        reason = None if op.native_cuda else "it has no CUDA kernel for this op; use auto or triton"
+    else:
+        reason = triton_declines(first.device)
     return reason or _ask(name, op, "declines", arguments)
 
 

@@ -77,7 +77,6 @@ _op = register(
         describe=_describe,
         flops=lambda x, rank: projection_flops(x.shape[0], x.shape[1], x.shape[2], rank, x.is_complex()),
         waits=True,
-        native_cuda=True,
         function=low_rank_project,
         plain=plain,
         examples=((((16, 196, 32),), {"rank": 8}),),

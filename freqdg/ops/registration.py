@@ -67,7 +67,7 @@ def _dense(x: Tensor) -> Tensor:
 
 
 def _run(op: Op, backend: str, name: str, arguments: Sequence[Any]) -> Any:
-    module = dispatch.implementation(backend, op.module)
+    module = dispatch.implementation(backend, op.module, arguments[0].is_cuda)
     function = getattr(module, name)
     if backend != "reference":
         first = name == "backward"

@@ -13,11 +13,12 @@ pytest.importorskip("triton")
 
 import freqdg.kernels
 
-from bench.compiled import CALLS, SHARED_MEMORY
+from bench import cases
+from bench.compiled import CALLS, SHARED_MEMORY, bilinear_l2_bytes
 
 ROOT = Path(__file__).parents[2]
 OLDEST_TRITON = ROOT / "build" / "oldest-triton"
-USUAL_CALLS, EVERY_CALL, LARGEST_CALLS = ({case.label for case in cases} for cases in CALLS.values())
+USUAL_CALLS, EVERY_CALL, LARGEST_CALLS = ({case.label for case in group} for group in CALLS.values())
 
 
 @pytest.fixture(params=["installed", "oldest"])
@@ -53,7 +54,15 @@ def assert_sound(launches, arch, calls):
 def test_every_launch_fits_hopper_uses_tensor_cores_and_has_no_hazard(dtype):
     launches = compile_for(90, [], "--calls", "all", "--dtypes", dtype)
     assert_sound(launches, 90, EVERY_CALL)
-    assert [x for x in launches if x["call"] in USUAL_CALLS and x["spill_bytes"]] == []
+    usual = [x for x in launches if x["call"] in USUAL_CALLS]
+    assert [x for x in usual if x["spill_bytes"]] == []
+    assert [x for x in usual if x["repeated_tiles"] and x["kernel"] not in ("_project", "_rotate", "_lift")] == []
+    # In float32 the widest lines and many classes need eight warps of registers.
+    alone = {x["kernel"] for x in usual if x["resident"] < 2}
+    assert alone <= ({"_width_pass", "_accumulate", "_input_grad"} if dtype == "float32" else set()) | {"_solve"}
+    assert [x for x in usual if x["resident"] < 2 and ("224" in x["call"] or ", 7 classes" in x["call"])] == []
+    classifier = [x for x in usual if x["call"] == cases.classify(48, 512).label]
+    assert len(classifier) == 7 and bilinear_l2_bytes(classifier) <= (30 if dtype == "bfloat16" else 125)
 
 
 # In bfloat16, sm_80 stands for sm_89 too, within the smaller shared memory: they use the same instructions and as

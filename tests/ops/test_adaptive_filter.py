@@ -50,6 +50,13 @@ def test_channels_and_widths_around_whole_vectors_on_any_thread_count(target, th
         check(target, *layer(5, 61, channels, width, 2, index % 2, spectral))
 
 
+def test_a_weights_gradient_adds_up_several_runs_of_samples(target, monkeypatch):
+    if target.backend == "triton":
+        monkeypatch.setattr("freqdg.kernels.thin_products._MOST_SUMS", 2)
+    inputs, options = layer(3, 5, 6, 2, 1)
+    check(target, inputs[:3], options)
+
+
 def test_fewer_tokens_than_the_width(target):
     check(target, *layer(1, 6, 24, 9, 2))
 

@@ -142,3 +142,17 @@ def test_a_captured_graph_replays_on_new_images(op):
     given[0].copy_(images)
     graph.replay()
     assert torch.equal(out, expected)
+
+
+def assert_keeps_amplitudes_on_the_cut(device):
+    """Half of this impulse's frequencies have a phase of exactly ±π. Either sign will do, but not their mean."""
+    images = torch.full((1, 1, 2, 4), 0.5)
+    images[0, 0, 0, 2] += 0.1
+    factor = torch.full((1, 2, 3), 1.5)
+    factor[0, 0, 0] = 1
+    out = run("frequency_noise", [images, factor, torch.zeros(1, 2, 3), 0], device)
+    assert error(torch.fft.rfft2(out).abs(), torch.fft.rfft2(images).abs()) < 1e-4
+
+
+def test_noise_on_the_phase_keeps_amplitudes_on_the_cut(target):
+    assert_keeps_amplitudes_on_the_cut(target.device)

@@ -115,7 +115,7 @@ def test_a_fault_on_signed_features_alone_is_found(monkeypatch):
 
 
 def test_the_next_kernel_takes_over_from_a_broken_one(probed, monkeypatch, ran):
-    if dispatch._triton_declines(torch.device("cpu")):
+    if dispatch.triton_declines(torch.device("cpu")):
         pytest.skip("needs Triton's interpreter")
     monkeypatch.setitem(dispatch._FASTEST_FIRST, "cpu", ("native", "triton"))
     monkeypatch.setattr(probe, "ELEMENTS", 1)

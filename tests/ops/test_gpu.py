@@ -91,7 +91,7 @@ def test_a_probe_of_the_real_kernels_finds_no_fault_and_leaves_the_random_state(
 def test_a_broken_triton_kernel_gives_way(no_verdicts, monkeypatch, ran):
     monkeypatch.setattr("freqdg.kernels.spectral_filter.forward", lambda x, mask: x.clone())
     with pytest.warns(RuntimeWarning, match="the triton kernel is wrong"):
-        SAMPLES["plane"].check(SAMPLES["plane"].make(3), "cuda")
+        SAMPLES["grid"].check(SAMPLES["grid"].make(3), "cuda")  # which the CUDA module declines
     assert {name for _, name in ran} == {"reference"}
 
 

@@ -1,6 +1,7 @@
 """Every kernel once, on small shapes that fill no tile: what `make gpu-check` runs under compute-sanitizer.
 
-The CUDA solver comes first, so that a stage that runs out of time has still reached it.
+The CUDA solver comes first, so that a stage that runs out of time has still reached it. The CUDA module's other kernels
+are in tests/csrc/test_kernels.py.
 """
 
 import pytest

@@ -105,7 +105,7 @@ def test_a_run_trains_right_past_a_wrong_kernel(data, tmp_path, probed, monkeypa
     with pytest.warns(RuntimeWarning, match="adaptive_filter.*the native kernel is wrong"):
         assert train(data, tmp_path / "run", *flags, method="famlp", steps=4) == 0
     assert result(tmp_path / "run")["backends"] == dict.fromkeys(OPS["famlp"], "native") | {
-        "spectral_filter": "reference"
+        "adaptive_filter": "reference"
     }
     assert losses(tmp_path / "run") == pytest.approx(losses(tmp_path / "right"), rel=1e-4)
 

@@ -1,7 +1,7 @@
 // Amplitude mixing and frequency noise. As in the filter, a plane stays in cache from load to store, and its spectrum
 // is laid out as filter_layout.h says. Only the step between the two width transforms differs.
-#include "augment/polar.h"
 #include "filter/height_pass.h"
+#include "shared/polar.h"
 
 namespace freqdg::FREQDG_ISA {
 namespace {
@@ -46,7 +46,7 @@ void pack_noise_line(const AugmentArgs& args, const FilterLayout& layout, Index 
 
 // `gain` turns the line's amplitudes into those of the result, and `unit` does the same for the image's own.
 void add_noise(const AugmentArgs& args, Index line, const Complex* noise, float gain, float unit, Complex* values) {
-  const Ints low = height_frequencies(line) <= static_cast<int>(args.radius);
+  const Ints h = height_frequencies(line), low = h <= static_cast<int>(args.radius), real = real_rows(h, args.height);
   for (Index w = 0; w < args.width; ++w) {
     const Index at = args.width_plan->position[w];
     const Complex z = values[at];
@@ -56,7 +56,12 @@ void add_noise(const AugmentArgs& args, Index line, const Complex* noise, float 
       const Floats amplitude = own.amplitude * gain * noise[at].re + noise[at].im * unit;
       result = {low ? own.direction.re * amplitude : result.re, low ? own.direction.im * amplitude : result.im};
     }
-    values[at] = result;
+    // A real row takes its first half twice: at a phase of pi, the two halves could turn apart.
+    const Floats weight = real ? splat(2 * w > args.width           ? 0.0f
+                                       : w == mirror(w, args.width) ? 1.0f
+                                                                    : 2.0f)
+                               : splat(1.0f);
+    values[at] = {result.re * weight, result.im * weight};
   }
 }
 

@@ -3,7 +3,7 @@
 // `spare` holds plan.spare elements.
 #pragma once
 
-#include "fft/codelets.h"
+#include "shared/codelets.h"
 
 namespace freqdg::FREQDG_ISA {
 

@@ -2,7 +2,7 @@
 // them. Each step first trades those lanes for the vectors' index, so everything stays in eight registers.
 #pragma once
 
-#include "fft/codelets.h"
+#include "shared/codelets.h"
 
 namespace freqdg::FREQDG_ISA {
 

@@ -7,7 +7,7 @@
 // A unit is what one spectrum covers: a plane, or one vector of a grid's channels.
 #pragma once
 
-#include "fft/codelets.h"
+#include "shared/codelets.h"
 
 namespace freqdg::FREQDG_ISA {
 

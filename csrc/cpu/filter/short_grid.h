@@ -1,7 +1,7 @@
 // The height's transform for the usual small grids, which go from load to untangle without touching memory.
 #pragma once
 
-#include "fft/codelets.h"
+#include "shared/codelets.h"
 
 namespace freqdg::FREQDG_ISA {
 

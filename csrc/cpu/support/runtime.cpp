@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "api.h"
-#include "fft/plan.h"
+#include "shared/plan.h"
 
 namespace freqdg {
 namespace {

@@ -1,18 +1,14 @@
 // Vectors of the widest size that the instruction set has, on the compiler's portable vector types.
 #pragma once
 
-#include <utility>
-
 #include "api.h"
+#include "shared/unroll.h"
 
 #if defined(__SSE2__)
 #include <immintrin.h>
 #elif defined(__aarch64__)
 #include <arm_neon.h>
 #endif
-
-#define FREQDG_INLINE inline __attribute__((always_inline))
-#define FREQDG_LAMBDA __attribute__((always_inline))
 
 namespace freqdg::FREQDG_ISA {
 
@@ -39,38 +35,6 @@ using Bits = Vector<std::uint32_t>;
 using Ints = Vector<std::int32_t>;
 using Shorts = VectorOf<std::uint16_t, kVectorBytes / 2>::type;
 constexpr int kLanes = kLanesOf<float>;
-
-template <class T>
-constexpr T min(T a, T b) {
-  return b < a ? b : a;
-}
-template <class T>
-constexpr T max(T a, T b) {
-  return a < b ? b : a;
-}
-constexpr Index ceil_div(Index a, Index b) { return (a + b - 1) / b; }
-constexpr Index round_up(Index a, Index b) { return ceil_div(a, b) * b; }
-
-template <int I>
-struct Constant {
-  constexpr operator int() const { return I; }
-};
-template <class F, int... I>
-FREQDG_INLINE void unroll_over(F&& body, std::integer_sequence<int, I...>) {
-  (body(Constant<I>{}), ...);
-}
-// body(0) ... body(N - 1), each index a constant expression.
-template <int N, class F>
-FREQDG_INLINE void unroll(F&& body) {
-  unroll_over(body, std::make_integer_sequence<int, N>{});
-}
-// body(n), with 1 <= n <= N turned into a constant expression.
-template <int N, class F>
-FREQDG_INLINE void with_constant(Index n, F&& body) {
-  unroll<N>([&](auto i) FREQDG_LAMBDA {
-    if (n == N - i) body(Constant<N - i>{});
-  });
-}
 
 template <class T>
 FREQDG_INLINE Vector<T> splat(T value) {

@@ -1,1 +1,1 @@
-"""Launchers of the compiled kernels. They get checked, contiguous, non-empty tensors, and allocate the results."""
+"""Launchers of the compiled CPU kernels. They get checked, contiguous, non-empty tensors, and allocate the results."""

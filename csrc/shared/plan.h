@@ -2,7 +2,7 @@
 
 #include <memory>
 
-#include "api.h"
+#include "shared/types.h"
 
 namespace freqdg {
 

@@ -1,11 +1,11 @@
 // Small discrete Fourier transforms held in registers. Each lane is a separate transform, so nothing shuffles.
 #pragma once
 
-#include "support/simd.h"
+#include "lanes.h"  // each build has its own: a vector on the CPU, and one float in CUDA
 
 namespace freqdg::FREQDG_ISA {
 
-struct Complex {
+struct alignas(2 * sizeof(float)) alignas(Floats) Complex {
   Floats re, im;
 };
 

@@ -1,7 +1,7 @@
 // Amplitudes and phases of vectors of complex numbers, to a few units in the last place.
 #pragma once
 
-#include "fft/codelets.h"
+#include "shared/codelets.h"
 
 namespace freqdg::FREQDG_ISA {
 

@@ -1,4 +1,4 @@
-#include "fft/plan.h"
+#include "shared/plan.h"
 
 #include <algorithm>
 #include <cmath>
