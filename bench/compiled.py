@@ -72,7 +72,11 @@ LARGEST = (
     *(cases.layer(16, 768), cases.projection(16, 128), cases.pool(48, 512), cases.classify(48, 512)),
     cases.classify(48, 64, 65, side=2),
 )
-CALLS = {"usual": USUAL, "all": USUAL + OTHERS, "largest": LARGEST}
+KINDS = (
+    *(cases.grid(256, 384), cases.layer(16, 768), cases.projection(16, 16, torch.float32), *_augmentations(3, 6, 40)),
+    *(cases.pool(48, 512), cases.classify(48, 512)),
+)
+CALLS = {"usual": USUAL, "all": USUAL + OTHERS, "largest": LARGEST, "kinds": KINDS}
 
 
 @dataclass(frozen=True)

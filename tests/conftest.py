@@ -126,6 +126,8 @@ def target(request, monkeypatch):
         assert engine.current().isa == chosen.isa
     if chosen.backend == "triton":
         pytest.importorskip("triton")
+    if chosen.interpreted and request.node.callspec.id.endswith("low_rank_enhance"):
+        pytest.skip("the interpreter is slow, and the whole layer runs the same kernels")
     torch.use_deterministic_algorithms(True, warn_only=True)
     assert torch.empty(3).isnan().all()
     with freqdg.backend(chosen.backend):

@@ -59,20 +59,22 @@ inline void check(cudaError_t status) {
   if (status != cudaSuccess) throw std::runtime_error(std::string("CUDA: ") + cudaGetErrorString(status));
 }
 
-template <class Body>
-__global__ void __launch_bounds__(kThreads, 2) run(const Body body) {
+template <int Resident, class Body>
+__global__ void __launch_bounds__(kThreads, Resident) run(const Body body) {
   extern __shared__ __align__(16) char shared[];
   body(Block{}, static_cast<int>(blockIdx.x), shared);
 }
 
+// `Resident` blocks are to fit a multiprocessor's registers.
 // It neither allocates nor synchronises. `call.device` becomes current; the caller restores its own.
-template <class Body>
+template <int Resident, class Body>
 void start(const Call& call, int blocks, int shared_bytes, const Body& body) {
   check(cudaSetDevice(call.device));
   if (shared_bytes > 48 << 10) {
-    check(cudaFuncSetAttribute(run<Body>, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_limit(call.device)));
+    check(cudaFuncSetAttribute(run<Resident, Body>, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                               shared_limit(call.device)));
   }
-  run<<<blocks, kThreads, shared_bytes, reinterpret_cast<cudaStream_t>(call.stream)>>>(body);
+  run<Resident><<<blocks, kThreads, shared_bytes, reinterpret_cast<cudaStream_t>(call.stream)>>>(body);
   check(cudaGetLastError());
 }
 
@@ -83,7 +85,7 @@ struct Nothing {
 int shared_limit(int device) {
   int limit = 0;
   cudaFuncAttributes attributes;
-  if (cudaSetDevice(device) == cudaSuccess && cudaFuncGetAttributes(&attributes, run<Nothing>) == cudaSuccess &&
+  if (cudaSetDevice(device) == cudaSuccess && cudaFuncGetAttributes(&attributes, run<1, Nothing>) == cudaSuccess &&
       cudaDeviceGetAttribute(&limit, cudaDevAttrMaxSharedMemoryPerBlockOptin, device) == cudaSuccess) {
     return limit;
   }

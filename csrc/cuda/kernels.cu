@@ -35,13 +35,13 @@ Both<First, Second> operator|(const First& first, const Second& second) {
   return {first, second, static_cast<int>(first.blocks())};
 }
 
-template <class Role>
+template <int Resident = 2, class Role>
 void launch(Call& call, const char* name, const Role& role) {
   const Index blocks = role.blocks(), bytes = role.shared_bytes();
   if (blocks == 0) return;
   require(blocks <= INT32_MAX, "it would take 2^31 blocks or more");
   call.launches.push_back({name, blocks, bytes});
-  if (call.workspace) start(call, static_cast<int>(blocks), static_cast<int>(bytes), role);
+  if (call.workspace) start<Resident>(call, static_cast<int>(blocks), static_cast<int>(bytes), role);
 }
 
 Planes planes_of(Dtype dtype, Index batch, Index groups, Index height, Index width, Index stride) {
@@ -77,10 +77,10 @@ struct Filter {
   MaskGrad mask_grad{};
 };
 
-// Every op that transforms goes through the same three kernels.
-void launch_down(Call& call, const Down& down, const Fold& fold = {}) { launch(call, "down", fold | down); }
+// Every op that transforms goes through the same three kernels. The outer two wait for memory, so more blocks help.
+void launch_down(Call& call, const Down& down, const Fold& fold = {}) { launch<3>(call, "down", fold | down); }
 void launch_up(Call& call, const Filter& filter, const Unfold& unfold = {}) {
-  launch(call, "up", unfold | filter.up | filter.mask_grad);
+  launch<3>(call, "up", unfold | filter.up | filter.mask_grad);
 }
 
 void launch_project(Call& call, const Matrices& m, double* gram, const float* x, float* narrowed, float* out) {

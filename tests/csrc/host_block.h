@@ -171,7 +171,7 @@ struct Block {
 
 // Blocks run last to first, so that one that needs an earlier one's results fails. Shared memory starts as NaN.
 inline std::mutex one_launch;
-template <class Body>
+template <int Resident, class Body>
 void start(const Call&, int blocks, int shared_bytes, const Body& body) {
   const std::lock_guard lock(one_launch);
   const std::unique_ptr<char[]> shared(new char[shared_bytes]);

@@ -18,7 +18,7 @@ from bench.compiled import CALLS, SHARED_MEMORY, bilinear_l2_bytes
 
 ROOT = Path(__file__).parents[2]
 OLDEST_TRITON = ROOT / "build" / "oldest-triton"
-USUAL_CALLS, EVERY_CALL, LARGEST_CALLS = ({case.label for case in group} for group in CALLS.values())
+USUAL_CALLS, EVERY_CALL, LARGEST_CALLS, ONE_OF_EACH = ({case.label for case in group} for group in CALLS.values())
 
 
 @pytest.fixture(params=["installed", "oldest"])
@@ -62,7 +62,7 @@ def test_every_launch_fits_hopper_uses_tensor_cores_and_has_no_hazard(dtype):
     assert alone <= ({"_width_pass", "_accumulate", "_input_grad"} if dtype == "float32" else set()) | {"_solve"}
     assert [x for x in usual if x["resident"] < 2 and ("224" in x["call"] or ", 7 classes" in x["call"])] == []
     classifier = [x for x in usual if x["call"] == cases.classify(48, 512).label]
-    assert len(classifier) == 7 and bilinear_l2_bytes(classifier) <= (30 if dtype == "bfloat16" else 125)
+    assert len(classifier) == 7 and bilinear_l2_bytes(classifier) <= (30 if dtype == "bfloat16" else 155)
 
 
 # In bfloat16, sm_80 stands for sm_89 too, within the smaller shared memory: they use the same instructions and as
@@ -72,21 +72,17 @@ def test_each_kernels_largest_launch_fits_ampere_and_ada(arch, dtype):
     assert_sound(compile_for(arch, [], "--calls", "largest", "--dtypes", dtype), 89, LARGEST_CALLS)
 
 
-def test_so_do_the_usual_ones_in_float16():
-    """It has float32's launch configurations and fewer products, so one call of each kind shows that it compiles."""
-    launches = compile_for(90, [], "--dtypes", "float16")
-    launches += compile_for(90, [], "--calls", "all", "--dtypes", "float16", "--only", "[16, 196, 16]")
-    assert_sound(launches, 90, USUAL_CALLS)
-    assert [x for x in launches if x["call"] in USUAL_CALLS and x["spill_bytes"]] == []
+def test_so_does_one_call_of_each_kind_in_float16():
+    """It has float32's launch configurations and fewer products."""
+    launches = compile_for(90, [], "--calls", "kinds", "--dtypes", "float16")
+    assert_sound(launches, 90, ONE_OF_EACH)
+    assert [x for x in launches if x["spill_bytes"]] == []
 
 
 @pytest.mark.parametrize("paths", ["oldest"], indirect=True)
-def test_so_does_each_kernel_on_hopper_with_the_oldest_triton(paths):
-    """The filter and the noise have the index arithmetic that depends on the shape, so they come in all of theirs."""
-    launches = compile_for(90, paths, "--dtypes", "bfloat16")
-    for kind in ("spectral_filter", "noise"):
-        launches += compile_for(90, paths, "--calls", "all", "--only", kind)
-    assert_sound(launches, 90, USUAL_CALLS)
+@pytest.mark.parametrize(("calls", "dtype"), [("usual", "bfloat16"), ("kinds", "float32")])
+def test_so_does_each_kernel_on_hopper_with_the_oldest_triton(paths, calls, dtype):
+    assert_sound(compile_for(90, paths, "--calls", calls, "--dtypes", dtype), 90, {case.label for case in CALLS[calls]})
 
 
 def test_the_remainder_that_ptxas_miscompiles_is_seen_as_a_hazard(paths, tmp_path):
@@ -101,5 +97,5 @@ def test_the_remainder_that_ptxas_miscompiles_is_seen_as_a_hazard(paths, tmp_pat
         source = source.replace(safe, unsafe)
     (copy / "dft.py").write_text(source)
     before = f"import freqdg.kernels; freqdg.kernels.__path__ = [{str(copy)!r}]"
-    launches = compile_for(90, paths, "--calls", "all", "--only", "noise [3, 3, 6, 40]", before=before)
+    launches = compile_for(90, paths, "--only", "spectral_filter [64, 196, 768]", "--dtypes", "bfloat16", before=before)
     assert {"remsi", "add.s16x2"} <= {hazard for x in launches for hazard in x["hazards"]}

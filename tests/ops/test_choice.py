@@ -336,15 +336,18 @@ def test_a_captured_projection_takes_a_right_kernel_however_slow_or_says_why_not
     assert [backend for _, backend in ran] == ["reference", "native"]
 
 
+@pytest.mark.parametrize("sample", [PROJECTION, SAMPLES["adaptive"]], ids=["projection", "layer"])
 @pytest.mark.parametrize("dynamic_batch", [False, True])
 @pytest.mark.parametrize("before", ["nothing", "kernel", "reference"])
-def test_compiled_code_keeps_the_projection_out_of_cuda_graphs_unless_a_kernel_has_it(before, dynamic_batch, probed):
+def test_compiled_code_keeps_the_projection_out_of_cuda_graphs_unless_a_kernel_has_it(
+    before, dynamic_batch, sample, probed
+):
     from torch._inductor.utils import is_cudagraph_unsafe_fx_node
 
-    inputs, nodes = PROJECTION.inputs(3), []
+    inputs, nodes = sample.inputs(3), []
     probed.costs["native"] = lambda batch: 1 if before == "kernel" else 9
     if before != "nothing":
-        PROJECTION(*inputs)
+        sample(*inputs)
 
     def compiler(graph, _):
         assert bool(probed.compared) == (before != "nothing")
@@ -354,8 +357,6 @@ def test_compiled_code_keeps_the_projection_out_of_cuda_graphs_unless_a_kernel_h
     torch._dynamo.reset()
     if dynamic_batch:
         torch._dynamo.mark_dynamic(inputs[0], 0)
-    grad = torch.autograd.grad(
-        loss(torch.compile(PROJECTION.__call__, backend=compiler, fullgraph=True)(*inputs)), inputs
-    )
-    assert oracles.error(grad[0], torch.autograd.grad(loss(PROJECTION.oracle(*inputs)), inputs)[0]) < 1e-3
+    grad = torch.autograd.grad(loss(torch.compile(sample.__call__, backend=compiler, fullgraph=True)(*inputs)), inputs)
+    assert oracles.error(grad[0], torch.autograd.grad(loss(sample.oracle(*inputs)), inputs)[0]) < 1e-3
     assert [is_cudagraph_unsafe_fx_node(node) for node in nodes] == [before != "kernel"]
