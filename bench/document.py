@@ -53,7 +53,7 @@ def _fresh_section(record: Record, stem: str) -> str:
     ratios, seeds = [speed_up(row["both"]["ms"]) for row in rows], {record["runs"][row["run"]]["seed"] for row in rows}
     return (
         f"{len(rows)} calls, from `--seed {' and '.join(map(str, sorted(seeds)))}`. The geometric mean is "
-        f"**{geometric_mean(ratios):.1f}×**, and {sum(ratio < 1 for ratio in ratios)} are slower than eager PyTorch. "
+        f"**{geometric_mean(ratios):.1f}×**, and eager PyTorch is faster on {sum(ratio < 1 for ratio in ratios)}. "
         f"The worst is `{rows[0]['case']}`, at {ratios[0]:.2f}×.\n\n![Speed-up on fresh shapes](images/{stem}.png)\n"
     )
 
