@@ -1,4 +1,4 @@
-"""The products around the eigensolver: the Gram matrix, the projection and its gradient. x is [batch, M, N], tall.
+"""The products around the eigensolver: the Gram matrix, the projection and its gradient. x is [batch, M, N].
 
 A complex matrix is read as the real one [M, 2 N] that it is in memory, and a complex right-hand factor as its real
 embedding, with 2 x 2 blocks (re, im; -im, re). So WIDTH = PARTS N and KEPT = PARTS rank. The Gram matrix is

@@ -28,8 +28,8 @@ def _code() -> str:
     files = list(Path(__file__).parent.rglob("*.py"))
     if kernels := find_spec("freqdg.kernels"):
         files += Path(str(kernels.origin)).parent.glob("*.py")
-    if solver := find_spec("freqdg._cuda"):
-        files.append(Path(str(solver.origin)))
+    if compiled := find_spec("freqdg._cuda"):
+        files.append(Path(str(compiled.origin)))
     return hashlib.sha256(b"".join(sorted(hashlib.sha256(path.read_bytes()).digest() for path in files))).hexdigest()
 
 

@@ -59,7 +59,7 @@ def test_every_launch_fits_hopper_uses_tensor_cores_and_has_no_hazard(dtype):
     assert [x for x in usual if x["repeated_tiles"] and x["kernel"] not in ("_project", "_rotate", "_lift")] == []
     # In float32 the widest lines and many classes need eight warps of registers.
     alone = {x["kernel"] for x in usual if x["resident"] < 2}
-    assert alone <= ({"_width_pass", "_accumulate", "_input_grad"} if dtype == "float32" else set()) | {"_solve"}
+    assert alone <= ({"_width_pass", "_accumulate", "_input_grad"} if dtype == "float32" else set())
     assert [x for x in usual if x["resident"] < 2 and ("224" in x["call"] or ", 7 classes" in x["call"])] == []
     classifier = [x for x in usual if x["call"] == cases.classify(48, 512).label]
     assert len(classifier) == 7 and bilinear_l2_bytes(classifier) <= (30 if dtype == "bfloat16" else 155)
