@@ -41,11 +41,9 @@ def stages(out: Path, scratch: Path, rehearse: bool) -> list[Stage]:
         chosen = either(["-m", f"gpu and {marks}"], ["-m", "not gpu and not large", "-k", f"{little} and not triton"])
         return [*_PYTHON, "-m", "pytest", *options, *chosen, *paths]
 
-    sanitized = ["tests/csrc/test_kernels.py", "tests/ops/test_sanitized.py"]
-
     def sanitizer(tool: str) -> list[str]:
         wrapper = ["compute-sanitizer", f"--tool={tool}", "--error-exitcode=1", "--target-processes=application-only"]
-        return [*either(wrapper, []), *pytest("sanitized", "test", *sanitized), "-vv"]
+        return [*either(wrapper, []), *pytest("sanitized", "test", "tests/ops/test_sanitized.py"), "-vv"]
 
     def bench(stage: str, little: str, rows: str = "all", only: str = "") -> list[str]:
         chosen = ["--stages", stage, "--rows", rows, "--only", little if rehearse else only]

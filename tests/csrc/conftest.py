@@ -14,7 +14,7 @@ def build_folder(tmp_path_factory):
     return folder.parent if os.environ.get("PYTEST_XDIST_WORKER") else folder
 
 
-@pytest.fixture(params=["cpu", pytest.param("cuda", marks=[pytest.mark.gpu, pytest.mark.sanitized])])
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request, monkeypatch, build_folder):
     """The native back end is the CUDA module: on a GPU, or built for the host. New tensors are filled with NaN."""
     if request.param == "cpu":

@@ -1,7 +1,6 @@
 """Every kernel once, on small shapes that fill no tile: what `make gpu-check` runs under compute-sanitizer.
 
-The CUDA solver comes first, so that a stage that runs out of time has still reached it. The CUDA module's other kernels
-are in tests/csrc/test_kernels.py.
+The CUDA module comes first, so that a stage that runs out of time has still reached it.
 """
 
 import pytest
@@ -11,7 +10,7 @@ import freqdg
 from freqdg.ops import low_rank_project, spectral_filter
 from tests import oracles
 from tests.ops import test_augment as augment
-from tests.ops.samples import each_op
+from tests.ops.samples import SAMPLES, each_op
 
 pytestmark = pytest.mark.sanitized
 
@@ -29,6 +28,16 @@ def test_the_solver(device, backend, dtype, n, ran):
     with freqdg.backend(backend):
         oracles.assert_matches(low_rank_project, oracles.low_rank_project, [x], device, limits, rank=2)
     assert ran[0] == ("low_rank_project", "native")
+
+
+@on("native")
+def test_the_cuda_modules_other_kernels(device, backend):
+    with freqdg.backend(backend):
+        for name in ("plane", "adaptive", "low_rank_enhance"):
+            SAMPLES[name].check(SAMPLES[name].make(3), device)
+        for op in augment.OPS:
+            given = augment.arguments(op, (3, 1, 6, 40), radius=1)
+            assert oracles.error(augment.run(op, given, device), augment.exact(op, given)) <= 1e-5
 
 
 @on("triton")
