@@ -41,16 +41,20 @@ def _routes(name: str, radius: int) -> tuple[Callable[..., Any], Callable[..., A
     return FrequencyNoise(radius, p=1), OPS["frequency_noise"].plain, lambda x: (*draw_noise(x, radius), radius)
 
 
-def _seeded(transform: Callable[..., Any]) -> Route:
-    """Of a split, the high band is compared: it holds the low one's errors."""
+def _seeded(transform: Callable[..., Any], band: int = 1) -> Route:
+    """Of a split, one band: to stack the two would time a copy."""
 
     def route(images: Tensor) -> Tensor:
         generators = torch.cuda.default_generators if images.is_cuda else [torch.default_generator]
         generators[images.device.index or 0].manual_seed(0)
         result = transform(images)
-        return result[1] if isinstance(result, tuple) else result
+        return result[band] if isinstance(result, tuple) else result
 
     return route
+
+
+def _comparer(route: Route, images: Tensor) -> Comparer:
+    return Comparer([images], None, expected_results(route, [images], None, in_float64=True), (1e-5, 0))
 
 
 def measure_transform(name: str, device: torch.device, shape: tuple[int, ...] = SHAPE, thorough: bool = True) -> Row:
@@ -63,5 +67,8 @@ def measure_transform(name: str, device: torch.device, shape: tuple[int, ...] = 
         compiled = torch.compile(peer, dynamic=False)
         routes |= {"reference": Through("reference", ours), "torch.compile": lambda x: compiled(x, *draw(x))}
     entrants = [Contender(who, _seeded(route), capturable=False) for who, route in routes.items()]
-    comparer = Comparer([images], None, expected_results(_seeded(ours), [images], None, in_float64=True), (1e-5, 0))
-    return measure(f"{name} {list(shape)}", entrants, comparer, thorough)
+    if name == "frequency_split":
+        low = _seeded(ours, band=0)
+        if not (found := _comparer(low, images).compare(low)).passed:
+            raise SystemExit(f"{name}: freqdg's low band is wrong, with {found}")
+    return measure(f"{name} {list(shape)}", entrants, _comparer(_seeded(ours), images), thorough)

@@ -57,13 +57,9 @@ def projection_flops(batch: int, m: int, n: int, rank: int, is_complex: bool) ->
     return each * (m * n * n + 9 * n**3 + 2 * thin), each * 6 * thin
 
 
-def with_gap(x: Tensor, rank: int) -> Tensor:
-    """Accuracy is promised where the cut has a gap."""
-    return x.lerp(plain(x, rank), 0.1)
-
-
 def _condition(case: Case, tensors: list[Tensor], _: torch.Generator) -> list[Tensor]:
-    return [with_gap(tensors[0], case.options["rank"])]
+    """Accuracy is promised where the cut has a gap."""
+    return [tensors[0].lerp(plain(tensors[0], case.options["rank"]), 0.1)]
 
 
 _op = register(

@@ -42,6 +42,21 @@ def test_a_transforms_peer_makes_the_same_draws(name):
     assert row["backend"] == "native" and row["errors"]["eager"][0] < (0.1 if name == "FrequencyNoise" else 1e-5)
 
 
+@pytest.mark.parametrize("band", [0, 1])
+def test_either_wrong_band_of_a_split_stops_the_run(monkeypatch, band):
+    right = transforms.frequency_split
+
+    def wrong(images, radius):
+        bands = list(right(images, radius))
+        if images.dtype == torch.float32:  # the expected values are float64
+            bands[band] = bands[band] * 1.001
+        return tuple(bands)
+
+    monkeypatch.setattr(transforms, "frequency_split", wrong)
+    with pytest.raises(SystemExit, match="is wrong"):
+        transforms.measure_transform("frequency_split", CPU, (3, 1, 64, 64), thorough=False)
+
+
 def test_fresh_shapes_follow_their_seed_and_every_kind_is_right(monkeypatch):
     monkeypatch.setattr(fresh, "_MOST_ELEMENTS", 1 << 16)
     first, again, other = ([job(CPU) for _, job in fresh.fresh_jobs(seed, 1)] for seed in (5, 5, 6))
