@@ -43,7 +43,7 @@ sanitize: setup
 gpu-wheels:
 	rm -rf build/wheels
 	$(PYTHON) -m pip download -q --only-binary=:all: --python-version $(or $(GPU_PYTHON),3.12) --dest build/wheels \
-		--platform manylinux_2_28_x86_64 --platform manylinux2014_x86_64 $(or $(PACKAGES),pydantic beautifulsoup4)
+		--platform manylinux_2_28_x86_64 --platform manylinux2014_x86_64 $(or $(PACKAGES),pydantic beautifulsoup4 tomli-w)
 
 # Offline, with the packages that $(PYTHON) already has.
 gpu-check:

@@ -26,7 +26,7 @@ from bench.measure import machine_limits
 from bench.ops import Row, measure_case
 from bench.transforms import TRANSFORMS, measure_transform
 from freqdg.ops.native import engine
-from freqdg.training.hardware import device_name
+from freqdg.training.device import device_name
 
 STAGES = ("ops", "transforms", "fresh", "steps", "docs")
 # Every contender keeps its pages. Page faults would make the ones that allocate most look several times slower.

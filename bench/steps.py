@@ -11,14 +11,16 @@ from torch import Tensor, nn
 import freqdg
 from bench.measure import percentiles
 from bench.peers import OURS, svd_projection
-from freqdg.models import build_model
+from freqdg.data.store import Batch
 from freqdg.models.ffdi import PooledClassifier
 from freqdg.nn import AdaptiveFourierFilter
 from freqdg.ops.clock import Call
-from freqdg.training.config import load_config
-from freqdg.training.hardware import World, fastest_precision
-from freqdg.training.methods import build_method
+from freqdg.training.assembly import build_method
+from freqdg.training.device import fastest_precision
+from freqdg.training.methods.base import Task
+from freqdg.training.settings import load_config
 from freqdg.training.stepper import Stepper
+from freqdg.training.world import World
 
 _CLASSES = 7
 
@@ -63,7 +65,7 @@ def with_average_pooled_head(model: Any) -> None:
 
 def _step(stepper: Stepper, images: Tensor, labels: Tensor) -> None:
     with freqdg.backend(stepper.config.backend):
-        stepper.step(1, images, labels)
+        stepper.step(1, Batch(images, labels, torch.zeros_like(labels)))
 
 
 def measure_step(label: str, device: torch.device) -> dict[str, Any]:
@@ -82,11 +84,11 @@ def measure_step(label: str, device: torch.device) -> dict[str, Any]:
     calls: dict[str, Call] = {}
     for name, (variant, change) in variants.items():
         config = load_config(recipe, {"precision": precision, **settings, **variant})
-        model = build_model(config.model_spec(_CLASSES), pretrained=False)
+        method = build_method(config, Task(("",) * _CLASSES, ("",), 1000), with_weights=False)
         if change:
-            change(model)
-        method = build_method(model, config, _CLASSES)
-        stepper = Stepper(method, config, 1000, World(device))
+            for model in (method.model, *filter(None, [getattr(method, "teacher", None)])):
+                change(model)
+        stepper = Stepper(method, World(device))
         images = torch.rand(batch, 3, config.image_size, config.image_size, device=device)
         labels = torch.randint(_CLASSES, (batch,), device=device)
         calls[name] = partial(_step, stepper, images, labels)

@@ -16,7 +16,7 @@ from bench.peers import KERNELS, contenders
 from freqdg.cli.kernels import trials
 from freqdg.ops.record import Case
 from freqdg.ops.verify import Comparer, Through
-from freqdg.training.hardware import choose_device
+from freqdg.training.device import choose_device
 
 _MOST_WORKERS = 12
 

@@ -5,7 +5,8 @@ from pathlib import Path
 import pytest
 
 from freqdg.cli.parser import build_parser
-from freqdg.training.config import Config, load_config, recipe_names
+from freqdg.training.methods import default_settings
+from freqdg.training.settings import load_config, recipe_names
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -19,7 +20,7 @@ def blocks(language):
 
 @pytest.mark.parametrize("code", blocks("python"))
 def test_python_examples_run_and_their_assertions_hold(code):
-    exec(code, {})
+    exec(code, {"__name__": __name__})
 
 
 @pytest.mark.parametrize("code", blocks("toml"))
@@ -38,4 +39,4 @@ def test_documented_commands_parse():
 
 def test_every_setting_and_recipe_is_documented():
     page = (ROOT / "docs/training.md").read_text()
-    assert [name for name in (*Config.model_fields, *recipe_names()) if f"`{name}`" not in page] == []
+    assert [name for name in (*default_settings(), *recipe_names()) if f"`{name}`" not in page] == []

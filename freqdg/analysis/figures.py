@@ -8,6 +8,8 @@ import numpy as np
 from matplotlib.figure import Figure
 from torch import Tensor
 
+from freqdg.training.metrics import VALIDATION
+
 _MOST_NUMBERED, _MOST_NAMED = 16, 70  # classes
 
 
@@ -23,7 +25,8 @@ def learning_curves(rows: Sequence[Mapping[str, float]], selected_step: int | No
     for row in rows:
         for name in row:
             series[name][row["step"]] = row[name]
-    validation = series.pop("validation_accuracy", {})
+    validation = series.pop(VALIDATION, {})
+    sources = {name.partition("/")[2]: series.pop(name) for name in list(series) if name.startswith(f"{VALIDATION}/")}
     losses = {name: points for name, points in series.items() if name not in ("step", "learning_rate")}
     columns, window = min(len(losses) + 1, 4), max(len(series["loss"]) // 25, 1)
     lines = len(losses) // columns + 1
@@ -34,10 +37,13 @@ def learning_curves(rows: Sequence[Mapping[str, float]], selected_step: int | No
         axes.plot(steps, running_mean(values, window), color="tab:blue")
         axes.set(title=name.replace("_", " "), xlabel="step")
     axes = figure.add_subplot(lines, columns, len(losses) + 1, title="source validation, %", xlabel="step")
-    axes.plot(list(validation), list(validation.values()), "o-", color="tab:green")
+    axes.plot(list(validation), list(validation.values()), "o-", color="black")
+    for name, points in sources.items():
+        axes.plot(list(points), list(points.values()), linewidth=0.8, label=name)
     if selected_step is not None:
         axes.axvline(selected_step, color="grey", linestyle=":", label="selected")
-        axes.legend()
+    if sources or selected_step is not None:
+        axes.legend(fontsize=7)
     return figure
 
 
@@ -46,7 +52,7 @@ def confusion_matrix(result: Mapping[str, Any], classes: Sequence[str]) -> Figur
     shares = 100 * counts / np.maximum(counts.sum(1, keepdims=True), 1)
     figure = Figure(figsize=(size + 1.5, size + 0.5), layout="constrained")
     axes = figure.add_subplot(xlabel="predicted", ylabel="true")
-    axes.set_title(f"{result['target']}: {result['target_accuracy']:.1f}% of {result['target_images']:,} images")
+    axes.set_title(f"{result['target']}: {100 * counts.trace() / counts.sum():.1f}% of {counts.sum():,} images")
     figure.colorbar(axes.imshow(shares, cmap="Blues", vmin=0, vmax=100), label="% of the true class", shrink=0.8)
     if len(classes) <= _MOST_NAMED:
         axes.set_xticks(range(len(classes)), classes, rotation=90)

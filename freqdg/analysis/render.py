@@ -6,8 +6,9 @@ import re
 from collections.abc import Callable, Sequence
 
 from freqdg.analysis.report import Cell, Table
-from freqdg.analysis.text import markdown_table, text_table
+from freqdg.analysis.text import inert, markdown_table, text_table
 
+_PICKS = ("search", "target", "seed", "trials", "picked on source validation")
 _LATEX = {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}"}
 _LATEX |= {"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}", "[": "{[}", "]": "{]}"}
 _LATEX |= {character: f"\\{character}" for character in "&%$#_{}"}
@@ -15,7 +16,7 @@ _LATEX |= {character: f"\\{character}" for character in "&%$#_{}"}
 
 def _shown(cell: Cell, plus_minus: str) -> str:
     if cell.mean is None:
-        return "missing"
+        return "missing" if cell.planned else "–"
     spread = "" if cell.deviation is None else f" {plus_minus} {cell.deviation:.1f}"
     partial = f" ({len(cell.values)} of {cell.planned})" if len(cell.values) < cell.planned else ""
     return f"{cell.mean:.1f}{spread}{partial}"
@@ -28,12 +29,15 @@ def _grid(table: Table, escape: Callable[[str], str], plus_minus: str = "±") ->
 
 def _terminal(table: Table) -> str:
     header, *rows = _grid(table, str)
-    return text_table(header, rows)
+    return text_table(header, rows) + ("\n" + text_table(_PICKS, table.picks, len(_PICKS)) if table.picks else "")
 
 
 def _markdown(table: Table) -> str:
-    header, *rows = _grid(table, lambda name: re.sub(r"([\\`*_\[\]<>|&~$])", r"\\\1", name))
-    return markdown_table(header, rows)
+    def escape(name: str) -> str:
+        return re.sub(r"([\\`*_\[\]<>|&~$])", r"\\\1", name)
+
+    (header, *rows), picks = _grid(table, escape), [list(map(escape, pick)) for pick in table.picks]
+    return markdown_table(header, rows) + ("\n" + markdown_table(_PICKS, picks, len(_PICKS)) if picks else "")
 
 
 def _latex(table: Table) -> str:
@@ -45,16 +49,13 @@ def _latex(table: Table) -> str:
 
 
 def _csv(tables: Sequence[Table]) -> str:
-    def text(name: str) -> str:  # a spreadsheet would run it as a formula
-        return f"'{name}" if name.startswith(("=", "+", "-", "@")) else name
-
     writer = csv.writer(out := io.StringIO(), lineterminator="\n")
     writer.writerow(["data", "variant", "target", "mean", "deviation", "seeds", "planned_seeds"])
     for table in tables:
         for label, cells in table.rows.items():
             for column, cell in zip(table.columns, cells, strict=True):
                 numbers = ["" if value is None else round(value, 4) for value in (cell.mean, cell.deviation)]
-                writer.writerow([*map(text, (table.title, label, column)), *numbers, len(cell.values), cell.planned])
+                writer.writerow([*map(inert, (table.title, label, column)), *numbers, len(cell.values), cell.planned])
     return out.getvalue()
 
 

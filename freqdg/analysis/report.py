@@ -1,25 +1,20 @@
 """Gathering runs into tables: a row per variant, a column per target, mean and deviation over seeds."""
 
-import json
 import statistics
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cache
 from pathlib import Path
 from typing import Any
 
+from freqdg.analysis.runs import Run, find_runs, labels, spelt
 from freqdg.errors import UserError
-from freqdg.training.config import load_config, recipe_names
-from freqdg.training.identity import METHOD_SETTINGS, Description, acting_settings, completed, key_of
 from freqdg.training.plan import data_name
-from freqdg.training.run_folder import CONFIG, RESULT, STATE, read_record
-from freqdg.training.sweep import SWEEP
 
 
 @dataclass(frozen=True)
 class Cell:
-    """Accuracies in percent, one per finished seed, of `planned` seeds."""
+    """Accuracies in percent, one per finished seed, of `planned` seeds. None are planned for a row's own sources."""
 
     values: tuple[float, ...]
     planned: int
@@ -38,127 +33,87 @@ class Table:
     title: str
     columns: list[str]  # the targets, then "mean"
     rows: dict[str, list[Cell]]
+    picks: list[list[str]]  # of each search: its row, target, seed, finished trials, and the settings that won
 
 
-@dataclass(frozen=True)
-class _Run:
-    folder: Path
-    description: Description
-    accuracy: float | None
-
-    @property
-    def config(self) -> Mapping[str, Any]:
-        return self.description["config"]
+def _score(run: Run, target: str, metric: str) -> float | None:
+    if run.result is None:
+        return None
+    if metric == "validation_accuracy":
+        return run.result[metric]
+    return run.result["targets"][target][metric] if target else None
 
 
-def _is_ours(path: Path) -> bool:
-    """Other tools write a config.json too."""
-    return path.with_name(STATE).exists() or any(
-        key in path.read_bytes() for key in (b'"fingerprint"', b'"format_version"')
-    )
-
-
-def _with_digests(description: Description, others: Iterable[Description]) -> Description:
-    """A run that stored no digests joins those on the same files, unless these disagree on their contents."""
-    if description["data"].get("content"):
-        return description
-    options = {key_of(d := completed(description, other, moved=False)): d for other in others}
-    options.pop(key_of(description), None)
-    return options.popitem()[1] if len(options) == 1 else description
-
-
-def _find_runs(folders: Sequence[Path], metric: str) -> list[_Run]:
-    """Finished or not, including those that a sweep planned and never started."""
-    descriptions: dict[Path, Any] = {}
-    for root in folders:
-        found: dict[Path, Any] = {}
-        for path in sorted(root.rglob(SWEEP)):
-            found |= {(path.parent / name).resolve(): run for name, run in (read_record(path) or {})["runs"].items()}
-        for path in filter(_is_ours, sorted(root.rglob(CONFIG))):
-            stored = read_record(path) or {}
-            stored["varied"] = found.get(path.parent.resolve(), {}).get("varied", ())
-            found[path.parent.resolve()] = stored
-        if not found:
-            raise UserError(f"there are no runs in {root}")
-        descriptions |= found
-    digested, runs = [run for run in descriptions.values() if run["data"].get("content")], []
-    for folder, run in descriptions.items():
-        result = read_record(folder / RESULT)
-        runs.append(_Run(folder, _with_digests(run, digested), None if result is None else result[metric]))
-    return runs
-
-
-def _variant(run: _Run) -> str:
-    return key_of(run.description, "target", "seed")
-
-
-@cache
-def _recipe_settings(method: str) -> list[dict[str, Any]]:
-    recipes = [load_config(name, {}).model_dump() for name in recipe_names()]
-    return [
-        acting_settings(recipe | {"method": method})
-        for recipe in recipes
-        if method in (recipe["method"], "erm", "fact")
-    ]
-
-
-def _labels(rows: dict[str, list[_Run]]) -> dict[str, str]:
-    """The method, and each setting that differs between rows, that a variant named, or that changes the method."""
-    settings = {}
-    for variant, (run, *_) in rows.items():
-        own = acting_settings(run.config) | {"processes": run.description.get("processes", 1)}
-        own["weights"] = (
-            own["weights"] and f"{Path(own['weights']).name}@{run.description.get('weights_content') or own['weights']}"
-        )
-        settings[variant] = {key: value for key, value in own.items() if key not in ("target", "seed")}
-    labels = {}
-    for variant, own in settings.items():
-        config, method = rows[variant][0].config, own["method"]
-        shown = {
-            key for key, value in own.items() if any(other.get(key, value) != value for other in settings.values())
-        }
-        shown |= {key for run in rows[variant] for key in run.description.get("varied", ())}
-        for key in METHOD_SETTINGS & own.keys():
-            if key.partition(".")[0] in config and all(r.get(key) != own[key] for r in _recipe_settings(method)):
-                shown.add(key)
-        values = [
-            f"{key}={json.dumps(value, ensure_ascii=False).strip(chr(34))}"
-            for key, value in own.items()
-            if key in shown - {"method", "backbone"} and value is not None
-        ]
-        labels[variant] = " ".join([method, *[own["backbone"]] * ("backbone" in shown), *values])
-    return labels
-
-
-def _table(runs: list[_Run]) -> Table:
-    domains = runs[0].description["data"]["domains"]
-    targets = [domain for domain in domains if any(run.config["target"] == domain for run in runs)]
-    grid: dict[str, dict[tuple[str, int], _Run]] = defaultdict(dict)
+def _trials(runs: list[Run], target: str) -> list[Run]:
+    """One run for each trial, in order. Without a search there is one trial."""
+    trials: dict[int, Run] = {}
     for run in runs:
-        cells, key = grid[_variant(run)], (run.config["target"], run.config["seed"])
-        other = cells.setdefault(key, run)
-        if other.accuracy is None:
-            cells[key] = run
-        elif run.accuracy not in (None, other.accuracy):
+        other = trials.setdefault(trial := run.search.get("trial", 0), run)
+        if other.result is None:
+            trials[trial] = run
+        elif _score(run, target, "accuracy") not in (None, _score(other, target, "accuracy")):
             raise UserError(f"{other.folder} and {run.folder} are the same run with different results; report on one")
-    rows = {}
-    labels = _labels({variant: list(cells.values()) for variant, cells in grid.items()})
-    for variant, label in sorted(labels.items(), key=lambda item: item[1]):
-        seeds = sorted({seed for _, seed in grid[variant]})
-        scores = {key: run.accuracy for key, run in grid[variant].items() if run.accuracy is not None}
-        row = [tuple(scores[t, seed] for seed in seeds if (t, seed) in scores) for t in targets]
-        complete = [seed for seed in seeds if all((t, seed) in scores for t in targets)]
-        row.append(tuple(statistics.mean(scores[t, seed] for t in targets) for seed in complete))
-        rows[label] = [Cell(values, len(seeds)) for values in row]
-    return Table(data_name(runs[0].config["data"]), [*targets, "mean"], rows)
+    return [trials[trial] for trial in sorted(trials)]
 
 
-def build_tables(folders: Sequence[Path], metric: str = "target_accuracy") -> list[Table]:
-    """One table per data set. The mean counts only the seeds that have every target."""
+def _drawn(run: Run) -> str:
+    def value(table: str, _: str, inner: str) -> Any:
+        return run.config[table].get(inner) if inner else run.config[table]
+
+    return " ".join(f"{key}={spelt(value(*key.partition('.')))}" for key in run.search["ranges"])
+
+
+def _row(runs: list[Run], columns: list[str], own: Sequence[str], metric: str) -> tuple[list[Cell], list[list[str]]]:
+    """The cells, and what its search picked. `own` are the targets that it should have; "" stands for none."""
+    places: dict[tuple[str, int], list[Run]] = defaultdict(list)
+    scores, picks = {}, []
+    for run in runs:
+        for target in run.targets or [""]:
+            places[target, run.config["seed"]].append(run)
+    for (target, seed), found in sorted(places.items()):
+        trials = _trials(found, target)
+        if finished := [run for run in trials if run.result]:
+            best = max(finished, key=lambda run: _score(run, target, "validation_accuracy") or 0)
+            scores[target, seed] = _score(best, target, metric)
+            picks += (
+                [[target or "–", str(seed), f"{len(finished)} of {len(trials)}", _drawn(best)]] if best.search else []
+            )
+    seeds = sorted({seed for _, seed in places})
+
+    def cell(targets: Sequence[str]) -> Cell:
+        if not set(targets) <= set(own) or ("" in targets and metric != "validation_accuracy"):
+            return Cell((), 0)
+        each: list[list[Any]] = [[scores.get((target, seed)) for target in targets] for seed in seeds]
+        return Cell(tuple(statistics.mean(values) for values in each if None not in values), len(seeds))
+
+    return [*(cell([target]) for target in columns), cell(own)], picks
+
+
+def _table(runs: list[Run], metric: str) -> Table:
+    def targets_of(some: list[Run]) -> list[str]:
+        return [name for name in runs[0].description["data"]["domains"] if any(name in run.targets for run in some)]
+
+    variants, columns = defaultdict(list), targets_of(runs)
+    for run in runs:
+        variants[run.variant].append(run)
+    left_out, rows, picks = targets_of([run for run in runs if not run.config.get("sources")]), {}, []
+    for variant, label in sorted(labels(variants).items(), key=lambda item: item[1]):
+        own = targets_of(variants[variant]) if variants[variant][0].config.get("sources") else left_out
+        rows[label], picked = _row(variants[variant], columns, own or [""], metric)
+        picks += [[label, *pick] for pick in picked]
+    return Table(data_name(runs[0].config["data"]), [*columns, "mean"], rows, picks)
+
+
+def build_tables(folders: Sequence[Path], metric: str = "accuracy") -> list[Table]:
+    """One table per data set. The mean counts only the seeds that have every target.
+
+    `metric` is a target's `accuracy` or `last_accuracy`, or `validation_accuracy`. Whichever it is, a search's trial is
+    picked by the last, for each target and seed.
+    """
     by_data = defaultdict(list)
-    for run in _find_runs(folders, metric):
+    for run in find_runs(folders):
         by_data[run.description["data"]["fingerprint"], run.description["data"].get("content")].append(run)
-    tables = [(_table(runs), names[:4] + (content or "")[:4]) for (names, content), runs in by_data.items()]
+    tables = [(_table(runs, metric), names[:4] + (content or "")[:4]) for (names, content), runs in by_data.items()]
     titles = Counter(table.title for table, _ in tables)
     return [
         replace(table, title=f"{table.title} ({tag})") if titles[table.title] > 1 else table for table, tag in tables

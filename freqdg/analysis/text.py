@@ -23,3 +23,8 @@ def text_table(header: Sequence[str], rows: Sequence[Sequence[str]], left: int =
 def markdown_table(header: Sequence[str], rows: Sequence[Sequence[object]], left: int = 1) -> str:
     rule = ["---" if index < left else "---:" for index in range(len(header))]
     return "".join(f"| {' | '.join(map(str, row))} |\n" for row in [header, rule, *rows])
+
+
+def inert(cell: str) -> str:
+    """For CSV, where a spreadsheet would run it as a formula."""
+    return f"'{cell}" if cell.startswith(("=", "+", "-", "@")) else cell

@@ -11,6 +11,8 @@ from freqdg.errors import explanation
 def main(argv: Sequence[str] | None = None) -> int:
     args = build_parser().parse_args(argv)
     try:
+        for module in getattr(args, "imports", None) or ():
+            import_module("freqdg.training.methods").import_users(module)
         return getattr(import_module(f"freqdg.cli.{args.module}"), args.command)(args)
     except Exception as error:
         print(f"freqdg {args.command}: {explanation(error)}", file=sys.stderr)

@@ -6,7 +6,7 @@ import matplotlib
 
 from freqdg.analysis.run import run_figures
 from freqdg.errors import UserError, printable
-from freqdg.training.hardware import choose_device
+from freqdg.training.device import choose_device
 
 
 def analyze(args: Namespace) -> int:

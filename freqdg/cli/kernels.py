@@ -12,7 +12,7 @@ from freqdg.ops.native import engine
 from freqdg.ops.probe import summary, times
 from freqdg.ops.record import OPS, Case
 from freqdg.ops.verify import Comparer, Through
-from freqdg.training.hardware import choose_device, device_name
+from freqdg.training.device import choose_device, device_name
 
 _ROW = "{:<52} {:<9} {:<8} {:>12} {:>14} {:>7} {:>8}  {}"
 

@@ -5,8 +5,16 @@ from typing import Any
 
 from freqdg.ops.dispatch import BACKENDS
 
-_METHODS = ("erm", "fact", "famlp", "ffdi")
 _DATA = "a folder, a CSV or JSON manifest, a Parquet file or hf:OWNER/NAME"
+
+
+class _Parser(argparse.ArgumentParser):
+    def format_help(self) -> str:
+        if "--set" not in self._option_string_actions:
+            return super().format_help()
+        from freqdg.cli.keys import listed_keys  # it loads timm
+
+        return super().format_help() + listed_keys()
 
 
 def _add_device(parser: argparse.ArgumentParser) -> None:
@@ -38,9 +46,11 @@ def _add_training(parser: argparse.ArgumentParser, many: bool) -> None:
 
     parser.add_argument("--data", metavar="PATH", help=f"{_DATA} (default: built-in demonstration digits)")
     axis("--target", "the domain to leave out" + " (default: each in turn)" * many, metavar="DOMAIN")
-    axis("--method", "default: the recipe's, or the one that suits the backbone", choices=_METHODS)
+    parser.add_argument("--sources", nargs="+", metavar="DOMAIN", help="train on these; every other is a target")
+    axis("--method", "ours, or package.module:Class (default: the recipe's, or one for the backbone)", metavar="NAME")
     axis("--seed", f"default: {'0 1 2' if many else '0'}", type=int, metavar="N")
     parser.add_argument("--backbone", metavar="NAME", help="a timm model, or famlp_b, famlp_digits, digits_cnn, ...")
+    parser.add_argument("--init-from", metavar="RUN", help="fine-tune this run's whole model")
     parser.add_argument("--recipe", metavar="NAME|FILE", help="a named recipe or a TOML file; flags override it")
     parser.add_argument("--steps", type=int, metavar="N")
     parser.add_argument("--image-size", type=int, metavar="N")
@@ -55,7 +65,7 @@ def _add_training(parser: argparse.ArgumentParser, many: bool) -> None:
 
 
 def build_parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="freqdg", description="Fused frequency-domain kernels, FAMLP and FFDI.")
+    parser = _Parser(prog="freqdg", description="Fused frequency-domain kernels, FAMLP and FFDI.")
     parser.add_argument("--version", action="version", version=f"freqdg {version('freqdg')}")
     commands = parser.add_subparsers(dest="command", required=True)
 
@@ -64,7 +74,8 @@ def build_parser() -> argparse.ArgumentParser:
         sub.set_defaults(module=module)
         return sub
 
-    _add_training(command("train", "training", "train with one domain left out; the same command resumes"), many=False)
+    train = command("train", "training", "train on some domains and score the others; the same command resumes")
+    _add_training(train, many=False)
     sweep = command("sweep", "training", "train every target, seed and method, then print the table")
     _add_training(sweep, many=True)
     sweep.add_argument(
@@ -74,12 +85,23 @@ def build_parser() -> argparse.ArgumentParser:
         metavar="KEY=VALUE",
         help="one row's own settings; repeat it for more rows",
     )
+    sweep.add_argument(
+        "--search",
+        nargs="+",
+        action="extend",
+        default=[],
+        metavar="KEY=RANGE",
+        help="draw it at random from uniform(LOW,HIGH), log(LOW,HIGH) or [A,B,...]; source validation picks",
+    )
+    sweep.add_argument("--trials", type=int, metavar="N", help="of a search, for each target and seed (default: 20)")
     sweep.add_argument("--jobs", type=int, default=1, metavar="N", help="runs at once on each device (default: 1)")
 
     report = command("report", "reporting", "tabulate runs: mean ± deviation over seeds")
     report.add_argument("folders", nargs="+", type=Path, metavar="DIR")
     report.add_argument("--format", choices=("terminal", "markdown", "latex", "csv"), default="terminal")
-    report.add_argument("--validation", action="store_true", help="source validation accuracy, for choosing settings")
+    shown = report.add_mutually_exclusive_group()
+    shown.add_argument("--validation", action="store_true", help="source validation accuracy, for choosing settings")
+    shown.add_argument("--last", action="store_true", help="the last weights' accuracy, not the selected ones'")
 
     analyze = command("analyze", "analysis", "draw a run's curves, confusion matrix, filters and augmentations")
     analyze.add_argument("run", type=Path, metavar="RUN")
@@ -97,6 +119,9 @@ def build_parser() -> argparse.ArgumentParser:
     predict = command("predict", "inference", "classify images with a run's model")
     predict.add_argument("run", type=Path, metavar="RUN")
     predict.add_argument("images", nargs="+", type=Path, metavar="IMAGES", help="files or folders")
+    predict.add_argument("--top", type=int, default=1, metavar="K", help="the K likeliest classes (default: 1)")
+    formats = predict.add_mutually_exclusive_group()
+    formats.add_argument("--csv", action="store_true", help="print CSV")
 
     data = command("data", "datasets", "show the domains, classes and splits found, and what was ignored")
     data.add_argument("path", metavar="PATH", help=_DATA)
@@ -105,6 +130,9 @@ def build_parser() -> argparse.ArgumentParser:
         _add_device(sub)
     for sub in (evaluate, data):
         _add_reading(sub)
-    for sub in (evaluate, predict, data):
-        sub.add_argument("--json", action="store_true", help="print JSON")
+    for place in (evaluate, formats, data):
+        place.add_argument("--json", action="store_true", help="print JSON")
+    for sub in (train, sweep, analyze, evaluate, predict):
+        summary = "a module of yours that defines a method or registers a backbone"
+        sub.add_argument("--import", dest="imports", action="append", metavar="MODULE", help=summary)
     return parser

@@ -8,13 +8,13 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import IO, NamedTuple, Protocol
+from typing import IO, Any, NamedTuple, Protocol
 
 import numpy as np
 import pyarrow as pa
-from tqdm import tqdm
 
 from freqdg.data.names import Split, name_key, natural_order
+from freqdg.data.waiting import waiting
 from freqdg.errors import UserError
 
 
@@ -27,6 +27,11 @@ class Entry(NamedTuple):
 
 class Source(Protocol):
     def open(self, name: str) -> IO[bytes]: ...
+
+
+def digest(content: Any) -> int:
+    """64 bits, of bytes or a contiguous array."""
+    return int.from_bytes(hashlib.sha256(content).digest()[:8])
 
 
 @dataclass(frozen=True)
@@ -79,17 +84,17 @@ class Catalog:
     def digests(self) -> np.ndarray:
         """Of each image's bytes, and 0 for one that cannot be opened."""
 
-        def digest(index: int) -> int:
+        def of(index: int) -> int:
             try:
                 with self.source.open(self.name(index)) as file:
-                    return int.from_bytes(hashlib.sha256(file.read()).digest()[:8])
+                    return digest(file.read())
             except OSError:  # reported when the images are decoded
                 return 0
 
         runs = np.array_split(np.arange(len(self)), len(self) // 256 + 1)
         with ThreadPoolExecutor(8) as threads:
-            done = threads.map(lambda run: np.array([digest(index) for index in run], "<u8"), runs)
-            return np.concatenate(list(tqdm(done, "hashing images", len(runs), delay=1, leave=False)))
+            done = threads.map(lambda run: np.array([of(index) for index in run], "<u8"), runs)
+            return np.concatenate(list(waiting(done, "hashing images", len(runs))))
 
     def content(self) -> str:
         """Of every image's bytes."""
@@ -130,7 +135,7 @@ def build_catalog(layout: str, source: Source, entries: Sequence[Entry], ignored
     domains, domain_of = _numbered(entry.domain for entry in entries)
     classes, label_of = _numbered(entry.label for entry in entries)
     rows: dict[str, tuple[int, int, int]] = {}
-    for name, domain, label, split in tqdm(entries, desc="indexing", unit=" images", delay=1, leave=False):
+    for name, domain, label, split in waiting(entries, desc="indexing", unit=" images"):
         row = domain_of[domain], label_of[label]
         earlier = rows.get(name, (*row, 0))
         if earlier[:2] != row:

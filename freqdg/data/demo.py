@@ -13,7 +13,7 @@ from PIL import Image, ImageDraw, ImageFilter, ImageFont
 from sklearn.datasets import load_digits, load_sample_images
 
 from freqdg.data.catalog import Catalog, Entry, build_catalog
-from freqdg.data.parquet import Spool
+from freqdg.data.spool import Spool
 
 _SIDE = 32
 _FONTS = (

@@ -5,7 +5,6 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import huggingface_hub
-from tqdm import tqdm
 
 from freqdg.data.catalog import Catalog
 from freqdg.data.folders import read_folders
@@ -15,6 +14,7 @@ from freqdg.data.names import split_of_file
 from freqdg.data.parquet import read_parquet
 from freqdg.data.scan import Scan, scan
 from freqdg.data.tables import TABLE_SUFFIXES, seems_to_describe
+from freqdg.data.waiting import waiting
 from freqdg.errors import UserError
 
 
@@ -62,7 +62,7 @@ def _open_folder(found: Scan, columns: Mapping[str, str]) -> Catalog:
             manifests[path] = parse_manifest(path, columns)
         except NoManifest as error:
             refusals[path] = error
-    texts = tqdm([] if manifests else files(*LIST_SUFFIXES), desc="reading lists", delay=1, leave=False)
+    texts = waiting([] if manifests else files(*LIST_SUFFIXES), desc="reading lists")
     lists = {path: rows for path in texts if (rows := parse_list(path))}
     if not (manifests or lists) and files(".parquet") and not found.tree.depths().keys() - {0, 1}:
         return read_parquet(files(".parquet"), columns, found.ignored)

@@ -3,14 +3,13 @@
 import re
 from pathlib import Path
 
-from tqdm import tqdm
-
 from freqdg.data.catalog import Catalog, Entry, Files, build_catalog
 from freqdg.data.labels import name_classes
 from freqdg.data.locate import Locator
 from freqdg.data.names import Split, is_among, listing, original_of, split_in, split_of_file, words
 from freqdg.data.scan import IMAGE_SUFFIXES, Scan
 from freqdg.data.text import read_text
+from freqdg.data.waiting import waiting
 from freqdg.errors import UserError
 
 _LINE = re.compile(r"""["']?(.+?)["']?[\s,;]+["']?(\d+)(?:\.0+)?["']?[\s,;]*""")
@@ -102,7 +101,7 @@ def _last_word(path: Path) -> str:
 
 def read_lists(found: Scan, lists: dict[Path, list[Row]]) -> Catalog:
     locator, located, chains = Locator(found), {}, {}
-    for path, rows in tqdm(lists.items(), desc="matching lists", delay=1, leave=False):
+    for path, rows in waiting(lists.items(), desc="matching lists"):
         hint = path.stem if _telling(path.stem) else path.parent.name
         located[path] = locator.locate(path, [(line, image, hint) for line, image, _ in rows])
         chains[path] = _folders_above_classes(located[path], [label for *_, label in rows])

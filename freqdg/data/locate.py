@@ -7,10 +7,9 @@ from collections.abc import Callable, Sequence
 from functools import cached_property
 from pathlib import Path
 
-from tqdm import tqdm
-
 from freqdg.data.names import is_among, listing, name_key, split_in
 from freqdg.data.scan import Scan
+from freqdg.data.waiting import waiting
 from freqdg.errors import UserError
 
 _IDENTIFYING_PARTS = 3  # <domain>/<class>/<image>
@@ -83,7 +82,7 @@ class Locator:
         """`rows` are (line, path, words that may name its domain). Returns names relative to the root, or absolute."""
         folder = os.path.relpath(source.parent, self.root).removesuffix(".")
         matches = []
-        for _, path, _ in tqdm(rows, desc="locating", unit=" images", delay=1, leave=False):
+        for _, path, _ in waiting(rows, desc="locating", unit=" images"):
             name = self._direct(path, folder)
             missed, names = (0, [name]) if name else self._by_ending(path)
             if (missed or not names) and (outside := source.parent / path.replace("\\", "/")).is_file():

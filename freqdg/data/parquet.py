@@ -1,13 +1,9 @@
 """Parquet files with `image`, `domain` and `label` columns, as the Hugging Face hub stores image data sets."""
 
-import io
 import json
-import os
-import tempfile
-from array import array
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -15,26 +11,11 @@ from tqdm import tqdm
 
 from freqdg.data.catalog import Catalog, Entry, build_catalog
 from freqdg.data.names import find_name, name_key, split_named, split_of_file
+from freqdg.data.spool import Spool
+from freqdg.data.waiting import waiting
 from freqdg.errors import UserError
 
 _REQUIRED = ("image", "domain", "label")
-
-
-class Spool:
-    """Encoded images in one nameless temporary file: Parquet has no cheap random access, and memory is too small."""
-
-    def __init__(self) -> None:
-        self.file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
-        self.offsets = array("q", [0])
-
-    def add(self, data: bytes, description: str) -> str:
-        self.offsets.append(self.offsets[-1] + self.file.write(data))
-        return f"#{len(self.offsets) - 2:09d} {description}"
-
-    def open(self, name: str) -> IO[bytes]:
-        index = int(name[1:10])
-        start, end = self.offsets[index : index + 2]
-        return io.BytesIO(os.pread(self.file.fileno(), end - start, start))
 
 
 def _class_names(schema: pa.Schema, column: str) -> list[str] | None:
@@ -93,7 +74,7 @@ def _read_file(path: Path, named: Mapping[str, str], spool: Spool, progress: tqd
 
 def read_parquet(paths: Sequence[Path], columns: Mapping[str, str], ignored: Sequence[str] = ()) -> Catalog:
     spool, entries = Spool(), []
-    with tqdm(desc="reading Parquet", unit=" images", delay=1, leave=False) as progress:
+    with waiting(desc="reading Parquet", unit=" images") as progress:
         for path in paths:
             try:
                 entries += _read_file(path, columns, spool, progress)

@@ -8,6 +8,8 @@ from pathlib import Path
 
 from tqdm import tqdm
 
+from freqdg.data.waiting import waiting
+
 IMAGE_SUFFIXES = (
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".avif", ".ppm", ".pgm"),
     *(".pbm", ".jp2", ".heic", ".heif"),  # the last two need a Pillow plug-in, but must not vanish without one
@@ -77,5 +79,5 @@ def scan(root: Path) -> Scan:
         progress.update(len(folder.images))
         return folder
 
-    with tqdm(desc="scanning", unit=" images", delay=1, leave=False) as progress:
+    with waiting(desc="scanning", unit=" images") as progress:
         return Scan(root, visit(root.resolve().name, "", frozenset(), progress), other_files, ignored)

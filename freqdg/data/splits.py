@@ -1,6 +1,6 @@
-"""Leaving one domain out, and drawing training batches."""
+"""Dividing the images among training, validation and the targets, and drawing training batches."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import count
 
@@ -17,7 +17,7 @@ class Partition:
 
     train: list[np.ndarray]  # one per source domain
     validation: np.ndarray
-    target: np.ndarray
+    target: np.ndarray  # of every target domain; there may be none
     notes: tuple[str, ...] = ()  # on images that a user might expect to be trained on
 
     def all(self) -> np.ndarray:
@@ -43,7 +43,7 @@ class Partition:
 
 
 def _checked(partition: Partition) -> Partition:
-    if not all(map(len, (*partition.train, partition.validation, partition.target))):
+    if not all(map(len, (*partition.train, partition.validation))):
         raise UserError("there are too few images: each source needs some to train on, and one class at least two")
     return partition
 
@@ -63,18 +63,16 @@ def _source_split(catalog: Catalog, domain: int, seed: int) -> tuple[np.ndarray,
     return np.setdiff1d(train, validation), validation
 
 
-def leave_one_out(catalog: Catalog, target: int, seed: int) -> Partition:
-    """The target is all of its domain, whatever splits it has."""
-    sources = {name: _source_split(catalog, i, seed) for i, name in enumerate(catalog.domains) if i != target}
-    if not sources:
-        raise UserError(f"the data has one domain, {catalog.domains[0]}; training needs a source and a target")
+def divide(catalog: Catalog, source_domains: Sequence[int], targets: Sequence[int], seed: int) -> Partition:
+    """A target is all of its domain, whatever splits it has."""
+    sources = {catalog.domains[i]: _source_split(catalog, i, seed) for i in source_domains}
     train, idle = [pool for pool, _ in sources.values() if len(pool)], [n for n, s in sources.items() if not len(s[0])]
     note = f"{', '.join(idle)}, whose images are all set aside for validation or testing"
     if not train:
         raise UserError(f"there is nothing to train on: the sources are {note}")
     validation = np.concatenate([indices for _, indices in sources.values()])
     notes = (f"Not trained on: {note}",) if idle else ()
-    return _checked(Partition(train, validation, np.flatnonzero(catalog.domain == target), notes))
+    return _checked(Partition(train, validation, np.flatnonzero(np.isin(catalog.domain, targets)), notes))
 
 
 def _shuffled(pool: np.ndarray, seed: list[int], start: int) -> Iterator[int]:

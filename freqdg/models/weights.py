@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from freqdg.errors import UserError
 from freqdg.models.ffdi import FFDI
-from freqdg.models.gfnet import GFNet
+from freqdg.models.gfnet import GlobalFilterNet
 from freqdg.nn.resample import resample_tokens
 from freqdg.tensor_files import read_checked
 
@@ -54,7 +54,7 @@ def _is_added(name: str) -> bool:
 
 def _adapted(state: State, backbone: Any, own: State) -> State:
     """Under the backbone's names, and resampled to its image size."""
-    if isinstance(backbone, GFNet):
+    if isinstance(backbone, GlobalFilterNet):
         return backbone.adapted(state)
     if convert := getattr(sys.modules[type(backbone).__module__], "checkpoint_filter_fn", None):  # timm's convention
         state = convert(state, backbone)
@@ -69,10 +69,15 @@ def _fitting(state: State, module: nn.Module, prefix: str) -> State:
     return {name: state[name] for name in own} if fits else {}
 
 
-def _load_backbone(backbone: Any, state: State, path: Path) -> None:
-    own, classifiers = backbone.state_dict(), backbone.get_classifier()
-    classifiers = classifiers if isinstance(classifiers, tuple) else (classifiers,)
-    heads = {f"{name}.": module for name, module in backbone.named_modules() if module in classifiers}
+def named_heads(model: Any) -> dict[str, nn.Module]:
+    """By the prefix of their tensors' names. A distilled ViT has two."""
+    heads = model.get_classifier() if hasattr(model, "get_classifier") else ()
+    heads = heads if isinstance(heads, tuple) else (heads,)
+    return {f"{name}.": module for name, module in model.named_modules() if module in heads}
+
+
+def _load_backbone(backbone: Any, state: State, path: Path, new_head: bool) -> None:
+    own, heads = backbone.state_dict(), named_heads(backbone)
     state = _adapted(state, backbone, own)
     body = [name for name in own if not name.startswith(tuple(heads))]
     parts = {name.partition(".")[0] for name in body} - set(_HEADS)
@@ -93,23 +98,26 @@ def _load_backbone(backbone: Any, state: State, path: Path) -> None:
     if left_out := [name for name in unused if name.partition(".")[0] not in _HEADS]:
         warnings.warn(f"this model has no place for {_some(left_out)} of {path}", stacklevel=2)
     loaded = {name: state[name] for name in body if name in state}
-    for prefix, head in heads.items():
+    for prefix, head in () if new_head else heads.items():
         loaded |= _fitting(state, head, prefix)
     backbone.load_state_dict(own | loaded)
 
 
-def load_weights(model: nn.Module, path: Path) -> None:
-    """Heads and FFDI's own layers load too, where the file has them in the same shapes."""
+def load_weights(model: nn.Module, path: Path, new_head: bool = False) -> None:
+    """FFDI's own layers load too, and the head unless it is to be new, where the file has them in the same shapes."""
     backbone: Any = model.extractor if isinstance(model, FFDI) else model
     if path.suffix == ".npz":  # the original ViT checkpoints, which raise on a missing array
         backbone.load_pretrained(str(path))
         return
-    state = _read(path, averaged=not isinstance(backbone, GFNet))
+    state = _read(path, averaged=not isinstance(backbone, GlobalFilterNet))
     prefix = _prefix(path, state, {name for name in backbone.state_dict() if not _is_added(name)})
-    _load_backbone(backbone, {n.removeprefix(prefix): x for n, x in state.items() if n.startswith(prefix)}, path)
+    inside = {name.removeprefix(prefix): x for name, x in state.items() if name.startswith(prefix)}
+    _load_backbone(backbone, inside, path, new_head)
     if isinstance(model, FFDI) and prefix.endswith("extractor."):
         outer = prefix.removesuffix("extractor.")
         for name, part in model.named_modules():
-            if name == "classifier" or name in (f"disentanglers.{band}" for band in model.disentanglers):
+            if (name == "classifier" and not new_head) or name in (
+                f"disentanglers.{band}" for band in model.disentanglers
+            ):
                 start = f"{outer}{name}."
                 part.load_state_dict({n.removeprefix(start): x for n, x in _fitting(state, part, start).items()}, False)

@@ -14,6 +14,8 @@ from freqdg.data.store import ImageStore
 from freqdg.errors import UserError, blamed_on
 from freqdg.models import ModelSpec, build_model
 from freqdg.models.factory import normalisation
+from freqdg.training.config import PATHS, Config
+from freqdg.training.methods import Method, known_method
 from freqdg.training.run_folder import MODEL, read_tensors, write_tensors
 
 EVALUATION_BATCH = 64
@@ -39,9 +41,31 @@ def preprocess_for(spec: ModelSpec) -> Preprocess:
     return Preprocess(spec.image_size, *normalisation(spec.backbone))
 
 
-def save_model(path: Path, model: nn.Module, spec: ModelSpec, classes: tuple[str, ...], **selection: float) -> None:
+def save_model(
+    path: Path,
+    model: nn.Module,
+    spec: ModelSpec,
+    classes: tuple[str, ...],
+    config: Config | None = None,
+    **selection: Any,
+) -> None:
     record = {"spec": asdict(spec), "classes": classes, "preprocess": asdict(preprocess_for(spec)), **selection}
+    if config and config._method.extend is not Method.extend:
+        record["extension"] = {"method": config.method, "settings": config.model_dump(exclude={*PATHS})}
     write_tensors(path, model.state_dict(), record)
+
+
+def model_path(run: str | Path) -> Path:
+    path = Path(run).expanduser()
+    path = path if path.is_file() else path / MODEL
+    if not path.is_file():
+        raise UserError(f"{path.parent} has no {MODEL}: it is not a run folder, or the run has not been validated yet")
+    return path
+
+
+def stored_spec(path: Path, record: dict[str, Any]) -> ModelSpec:
+    with blamed_on(f"{path} is damaged"):
+        return ModelSpec(**record["spec"] | {"bands": tuple(record["spec"]["bands"])})
 
 
 def load_model(run_dir: str | Path, device: torch.device | str = "cpu") -> Any:
@@ -49,15 +73,14 @@ def load_model(run_dir: str | Path, device: torch.device | str = "cpu") -> Any:
 
     `model.classes` names the logits, and `model.preprocess(image)` makes an input from a path or a PIL image.
     """
-    path = Path(run_dir).expanduser()
-    path = path if path.is_file() else path / MODEL
-    if not path.is_file():
-        raise UserError(f"{path.parent} has no {MODEL}: it is not a run folder, or the run has not been validated yet")
-    tensors, record = read_tensors(path)
-    with torch.random.fork_rng(devices=[]), blamed_on(f"{path} is damaged"):
-        model: Any = build_model(
-            ModelSpec(**record["spec"] | {"bands": tuple(record["spec"]["bands"])}), pretrained=False
-        )
+    tensors, record = read_tensors(path := model_path(run_dir))
+    extension = record.get("extension")
+    cause = f"{path} does not fit the model that {extension['method']} makes" if extension else f"{path} is damaged"
+    with torch.random.fork_rng(devices=[]), blamed_on(cause):
+        model: Any = build_model(stored_spec(path, record), pretrained=False)
+        if extension:
+            method = known_method(extension["method"])
+            model = method.extend(model, method.Settings(**extension["settings"]))
         model.load_state_dict(tensors)
     stored = record["preprocess"]
     model.classes = list(record["classes"])
@@ -69,5 +92,5 @@ def load_model(run_dir: str | Path, device: torch.device | str = "cpu") -> Any:
 def classify(model: nn.Module, preprocess: Preprocess, store: ImageStore, indices: np.ndarray) -> np.ndarray:
     """The predicted class of each image. `model` is in evaluation mode."""
     batches = (indices[start : start + EVALUATION_BATCH] for start in range(0, len(indices), EVALUATION_BATCH))
-    predictions = [model(preprocess.normalise(images)).argmax(1) for images, _ in store.batches(batches)]
+    predictions = [model(preprocess.normalise(batch.images)).argmax(1) for batch in store.batches(batches)]
     return torch.cat(predictions).cpu().numpy() if predictions else np.zeros(0, int)

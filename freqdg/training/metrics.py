@@ -9,6 +9,8 @@ from typing import Any
 from freqdg.errors import UserError
 from freqdg.training.run_folder import METRICS, write_failure
 
+VALIDATION = "validation_accuracy"  # pooled; each source's has its name after a slash
+
 
 def read_rows(folder: Path, length: int | None = None) -> list[dict[str, float]]:
     """Those in the first `length` bytes. Without a length, a run that is writing may end in part of a line."""
@@ -39,7 +41,7 @@ class MetricsLog:
 
             self.board = SummaryWriter(str(folder / "tensorboard"), purge_step=first_step + 1)
 
-    def add(self, step: int, **values: float) -> None:
+    def add(self, step: int, values: dict[str, float]) -> None:
         self.pending.append({"step": step, **values})
 
     def commit(self) -> int:

@@ -12,16 +12,12 @@ from torch import Tensor
 
 from freqdg.errors import UserError
 from freqdg.tensor_files import read_checked, serialised
+from freqdg.training import migration
 from freqdg.training.identity import differences
 
-FORMAT_VERSION = 1
-CONFIG, METRICS, STATE, MODEL, RESULT = (
-    "config.json",
-    "metrics.jsonl",
-    "state.safetensors",
-    "model.safetensors",
-    "result.json",
-)
+FORMAT_VERSION = 2
+CONFIG, METRICS, RESULT = "config.json", "metrics.jsonl", "result.json"
+STATE, MODEL, PARTS, SEEN = (f"{name}.safetensors" for name in ("state", "model", "parts", "seen"))
 
 
 def write_atomically(path: Path, data: bytes) -> None:
@@ -58,8 +54,10 @@ def _parsed(text: str | bytes, path: Path) -> dict[str, Any]:
         version = record.get("format_version")
     except (ValueError, AttributeError) as error:
         raise UserError(f"{path} is damaged: {error}") from error
-    if version != FORMAT_VERSION:
-        raise UserError(f"{path} has format version {version}; this freqdg reads {FORMAT_VERSION}")
+    if version not in range(1, FORMAT_VERSION + 1):
+        raise UserError(f"{path} has format version {version}; this freqdg reads 1 to {FORMAT_VERSION}")
+    if version == 1:
+        migration.from_version_1(record)
     return record
 
 
@@ -78,8 +76,10 @@ def write_tensors(path: Path, tensors: dict[str, Tensor], record: dict[str, Any]
 
 def read_tensors(path: Path, prefixes: tuple[str, ...] = ("",)) -> tuple[dict[str, Tensor], dict[str, Any]]:
     """The tensors whose names start with one of `prefixes`, and the record."""
-    tensors, record = read_checked(path, prefixes)
-    return tensors, _parsed(record, path)
+    tensors, text = read_checked(path, prefixes)
+    if (record := _parsed(text, path))["format_version"] == 1 and path.name == STATE:
+        tensors = migration.tensors_from_version_1(tensors)
+    return tensors, record
 
 
 def check_same_run(folder: Path, description: dict[str, Any]) -> None:

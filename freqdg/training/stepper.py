@@ -1,107 +1,142 @@
 """One optimisation step, and the state that the next one depends on."""
 
-from collections import defaultdict
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.optim.lr_scheduler import LambdaLR
+from torch.optim.swa_utils import AveragedModel
 
+from freqdg.data.store import Batch
+from freqdg.errors import UserError
 from freqdg.models.factory import is_convolutional
-from freqdg.nn import AdaptiveFourierFilter, LowRankEnhancement, SpectralFilter
-from freqdg.training.config import Config
-from freqdg.training.hardware import World, autocast
-from freqdg.training.methods import Erm, Losses
+from freqdg.training import optimisation
+from freqdg.training.device import autocast
+from freqdg.training.methods import METHODS
+from freqdg.training.methods.base import Losses, Method
+from freqdg.training.world import World
 
 
-def _parameter_groups(method: Erm, config: Config) -> list[dict[str, Any]]:
-    group_of: dict[Tensor | None, str] = {}
-    named = {"auxiliary": "auxiliary", "decoders": "decoder", "model.disentanglers": "disentangler"}
-    for name, module in method.named_modules():
-        if isinstance(module, (AdaptiveFourierFilter, SpectralFilter)):
-            group_of[module.weight] = "filter"
-        elif isinstance(module, LowRankEnhancement) or name in named:
-            group_of |= dict.fromkeys(module.parameters(), named.get(name, "enhancement"))
-    heads = method.model.get_classifier()  # a distilled ViT has two
-    group_of |= dict.fromkeys(nn.ModuleList(heads if isinstance(heads, tuple) else [heads]).parameters(), "classifier")
-    members = defaultdict(list)
-    for parameter in method.parameters():
-        if parameter.requires_grad:
-            members[group_of.get(parameter, "backbone")].append(parameter)
-    rates: dict[Any, float] = config.rates
-    return [
-        # Decay would pull a filter towards blocking everything, not towards the identity.
-        {
-            "params": group,
-            "base_rate": rates.get(name, config.learning_rate),
-            "weight_decay": config.weight_decay * (name != "filter"),
-        }
-        for name, group in members.items()
-    ]
+def _average(means: Any, values: Any, count: Any) -> None:
+    """torch's own cannot take batch norm's integer counters."""
+    if means[0].is_floating_point():
+        torch._foreach_lerp_(means, values, 1 / (int(count) + 1))
+    else:
+        torch._foreach_copy_(means, values)
+
+
+def _backbone_norms(method: Method) -> list[nn.Module]:
+    """The batch norms of the backbone and of any copy of the model, such as a teacher."""
+    added = tuple(f"{path}." for path in method.config.parts.values())
+    norms = {name: m for name, m in method.named_modules() if isinstance(m, nn.modules.batchnorm._BatchNorm)}
+    own = {name.partition(".")[2] for name in norms if name.startswith("model.") and not name.startswith(added)}
+    if not own:
+        raise UserError(f"freeze_batch_norm cannot act on {method.config.backbone}, which has none")
+    return [module for name, module in norms.items() if name.partition(".")[2] in own]
 
 
 class Stepper:
-    """`config.precision` is resolved. `steps` is the length of the run."""
+    """The method's `precision` is resolved."""
 
-    def __init__(self, method: Erm, config: Config, steps: int, world: World) -> None:
-        self.method, self.config, self.steps, self.world = method.to(world.device), config, steps, world
+    def __init__(self, method: Method, world: World) -> None:
+        self.method, self.world = method.to(world.device), world
+        self.config, self.steps = config, steps = method.config, method.task.steps
         if is_convolutional(config.backbone):
             method.to(memory_format=torch.channels_last)
         if (world.device.type, config.precision) == ("cpu", "bfloat16"):
             for module in method.modules():  # there, two plain products are several times faster than fused attention
                 if hasattr(module, "fused_attn"):
                     module.fused_attn = False  # type: ignore[assignment]
-        self.optimiser = torch.optim.SGD(
-            _parameter_groups(method, config), momentum=config.momentum, nesterov=config.nesterov, fused=True
-        )
-        # From zero rather than from the first gradient: the same update, and a state that is always complete.
-        for group in self.optimiser.param_groups:
-            for parameter in group["params"]:
-                self.optimiser.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
+        self.groups = optimisation.groups_of(method)
+        self.optimiser = optimisation.build_optimiser(method, self.groups)
+        self.rate_factor = partial(optimisation.rate_factor, config, steps)
+        self.schedule = LambdaLR(self.optimiser, self.rate_factor)
         self.scaler = torch.amp.GradScaler(world.device.type, enabled=config.precision == "float16")
-        self.forward: Any = world.replicate(method)
-        if config.compile:
-            self.forward = torch.compile(self.forward, mode="reduce-overhead" if world.device.type == "cuda" else None)
+        self.frozen_norms = _backbone_norms(method) if config.freeze_batch_norm else []
+        self.head_steps, self.body_trains = round(config.head_first * steps), True
+        averages = config.average_from is not None
+        self.average = AveragedModel(method.model, multi_avg_fn=_average, use_buffers=True).eval() if averages else None
+        # DDP must be told if a parameter can go without a gradient. In a user's method that may vary from step to step.
+        self.some_unused = bool(self.head_steps) or type(method) not in METHODS.values()
+        self.train_mode()
 
-    def rate_factor(self, step: int) -> float:
-        return 0.1 ** sum(step >= round(drop * self.steps) for drop in self.config.drops)
+    @cached_property
+    def forward(self) -> Any:
+        module = self.world.replicate(self.method, self.some_unused)
+        if not self.config.compile:
+            return module
+        return torch.compile(module, mode="reduce-overhead" if self.world.device.type == "cuda" else None)
 
-    @torch.no_grad()
-    def rehearse(self, images: Tensor, labels: Tensor) -> None:
-        """An eager forward that changes nothing. Bad settings fail here, and `auto` chooses before any tracing."""
-        views = self.method.eval().views(images, 0)
-        with autocast(self.world.device, self.config.precision):
-            self.method(labels, *views)
+    @property
+    def model(self) -> nn.Module:
+        """The one to score and to keep."""
+        return self.average.module if self.average and self.average.n_averaged else self.method.model
+
+    def train_mode(self) -> None:
         self.method.train()
+        for norm in self.frozen_norms:
+            norm.eval()
 
-    def step(self, step: int, images: Tensor, labels: Tensor) -> Losses:
-        """Randomness depends on the seed, the step and the rank alone, so a resumed run repeats it."""
-        torch.manual_seed(
-            int(np.random.SeedSequence([self.config.seed, 2, step, self.world.rank]).generate_state(1)[0])
-        )
-        for group in self.optimiser.param_groups:
-            group["lr"] = group["base_rate"] * self.rate_factor(step)
-        self.optimiser.zero_grad()
-        views = self.method.views(images, step / self.steps)
+    def _losses(self, forward: Any, batch: Batch, progress: float) -> Losses:
+        views = self.method.views(batch, progress)
         with autocast(self.world.device, self.config.precision):
-            losses = self.forward(labels, *views)
+            return forward(batch, *views)
+
+    def rehearse(self, batch: Batch) -> None:
+        """An eager forward that changes nothing. Bad settings fail here, and `auto` chooses before any tracing."""
+        buffers = {name: x.clone() for name, x in self.method.named_buffers()}
+        with torch.set_grad_enabled(self.world.size > 1):
+            losses = self._losses(self.method.eval(), batch, 0)
+        if not (isinstance(losses, dict) and "loss" in losses and all(_is_scalar(x) for x in losses.values())):
+            raise UserError(f'{self.config.method}\'s forward must return a dict of scalar tensors, with "loss" in it')
+        if self.world.size > 1:
+            gradients = torch.autograd.grad(losses["loss"], list(self.groups), allow_unused=True)
+            self.some_unused |= any(gradient is None for gradient in gradients)
+        for name, x in self.method.named_buffers():
+            x.detach().copy_(buffers[name])
+        self.train_mode()
+
+    def step(self, step: int, batch: Batch) -> Losses:
+        """Randomness depends on the seed, the step and the rank alone, so a resumed run repeats it."""
+        config, forward = self.config, self.forward
+        torch.manual_seed(int(np.random.SeedSequence([config.seed, 2, step, self.world.rank]).generate_state(1)[0]))
+        if self.body_trains != (step >= self.head_steps):
+            self.body_trains = not self.body_trains
+            for parameter, group in self.groups.items():
+                parameter.requires_grad_(self.body_trains or group not in optimisation.BODY)
+        self.optimiser.zero_grad()
+        losses = self._losses(forward, batch, step / self.steps)
         report = dict(zip(losses, torch.stack([loss.detach().float() for loss in losses.values()]), strict=True))
         self.scaler.scale(losses["loss"]).backward()
+        if config.clip_norm:
+            self.scaler.unscale_(self.optimiser)
+            nn.utils.clip_grad_norm_(list(self.groups), config.clip_norm)
         self.scaler.step(self.optimiser)
         self.scaler.update()
-        self.method.after_step(step)
+        self.schedule.step()
+        with torch.no_grad():
+            self.method.after_step(step)
+            if self.average and step >= int(config.average_from * self.steps):
+                self.average.update_parameters(self.method.model)
         return report
+
+    def _module_tensors(self) -> dict[str, Tensor]:
+        average = self.average.state_dict(prefix="average.") if self.average else {}
+        return self.method.state_dict(prefix="method.") | average
 
     def tensors(self) -> dict[str, Tensor]:
         """The live tensors, by name."""
-        momenta = {
-            f"momentum.{name}": self.optimiser.state[parameter]["momentum_buffer"]
-            for name, parameter in self.method.named_parameters()
-            if parameter.requires_grad
-        }
-        return self.method.state_dict(prefix="method.") | momenta
+        return self._module_tensors() | optimisation.optimiser_tensors(self.optimiser)
 
-    def restore(self, tensors: dict[str, Tensor], scaler: dict[str, Any]) -> None:
-        for name, tensor in self.tensors().items():
+    def restore(self, step: int, tensors: dict[str, Tensor], scaler: dict[str, Any]) -> None:
+        for name, tensor in self._module_tensors().items():
             tensor.copy_(tensors[name])
+        optimisation.restore_optimiser(self.optimiser, tensors)
+        self.schedule = LambdaLR(self.optimiser, self.rate_factor, last_epoch=step - 1)
         self.scaler.load_state_dict(scaler)
+
+
+def _is_scalar(x: Any) -> bool:
+    return isinstance(x, Tensor) and x.ndim == 0

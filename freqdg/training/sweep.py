@@ -1,31 +1,24 @@
 """Many runs, shared among worker processes."""
 
-import json
 import os
 import sys
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
-from dataclasses import dataclass
 from pathlib import Path
 from queue import SimpleQueue
 from threading import Event
 
+import tomli_w
 import torch
 
 from freqdg.errors import UserError, explanation
 from freqdg.training import run_folder as files
+from freqdg.training.jobs import Job
 from freqdg.training.plan import Plan
 from freqdg.training.worker import RECIPE, Worker
 
 SWEEP = "sweep.json"
-
-
-@dataclass(frozen=True)
-class Job:
-    name: str  # its folder, relative to the sweep's
-    plan: Plan
-    varied: tuple[str, ...] = ()  # the settings that its variant names
 
 
 def make_workers(device: str | None, jobs: int) -> list[Worker]:
@@ -39,12 +32,7 @@ def make_workers(device: str | None, jobs: int) -> list[Worker]:
 
 
 def _recipe(plan: Plan) -> str:
-    """The resolved configuration as TOML. JSON spells its strings, numbers and lists the same way."""
-    settings = plan.config.model_dump(exclude_none=True)
-    for table in ("rates", "columns"):
-        settings |= {f"{table}.{key}": value for key, value in settings.pop(table).items()}
-    lines = [f"{key} = {json.dumps(value, ensure_ascii=False)}" for key, value in settings.items()]
-    return "\n".join(["extends = false", *lines, ""])
+    return tomli_w.dumps({"extends": False} | plan.config.model_dump(exclude_none=True))
 
 
 def run_sweep(jobs: Sequence[Job], root: Path, workers: Sequence[Worker]) -> list[str]:
@@ -55,7 +43,7 @@ def run_sweep(jobs: Sequence[Job], root: Path, workers: Sequence[Worker]) -> lis
         files.check_same_run(root / job.name, job.plan.description)
     root.mkdir(parents=True, exist_ok=True)
     planned = (files.read_record(root / SWEEP) or {}).get("runs", {})
-    runs = {job.name: job.plan.description | {"varied": job.varied} for job in jobs}
+    runs = {job.name: job.plan.description | {"varied": job.varied, "search": job.search} for job in jobs}
     files.write_record(root / SWEEP, {"runs": planned | runs})
     waiting = [job for job in jobs if not (root / job.name / files.RESULT).exists()]
     print(f"{len(jobs) - len(waiting)} of {len(jobs)} runs are finished already", flush=True)

@@ -17,9 +17,11 @@ from freqdg.data import Catalog
 from freqdg.data.store import ImageStore
 from freqdg.errors import explanation, printable
 from freqdg.training import loop
-from freqdg.training.config import load_config
-from freqdg.training.hardware import World, choose_device, keep_freed_memory
+from freqdg.training.device import choose_device
 from freqdg.training.plan import Plan, make_plan
+from freqdg.training.result import summary
+from freqdg.training.settings import load_config
+from freqdg.training.world import World
 
 RECIPE, LOG = "recipe.toml", "log.txt"
 
@@ -58,7 +60,6 @@ def _serve(pipe: Connection, device: str | None, threads: int, quiet: bool, work
     threading.Thread(target=_die_with_parent, daemon=True).start()
     os.environ["LOCAL_WORLD_SIZE"] = str(workers)  # they share the memory
     torch.set_num_threads(threads)
-    keep_freed_memory()
     catalog: Catalog | None = None  # a sweep has one data set
     stores = _LastStore()
     with suppress(EOFError, KeyboardInterrupt):
@@ -70,7 +71,7 @@ def _serve(pipe: Connection, device: str | None, threads: int, quiet: bool, work
                 config, world = load_config(str(folder / RECIPE), {}), World(choose_device(device))
                 catalog = catalog or config.open_data()
                 result = loop.train(make_plan(config, catalog, world), folder, world, stores)
-                print(loop.summary(result), flush=True)
+                print(summary(result), flush=True)
                 pipe.send(True)
             except Exception as error:
                 sys.exit(f"{printable(str(folder))}: {explanation(error)}")

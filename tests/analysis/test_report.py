@@ -19,13 +19,15 @@ def write_run(folder, method, target, seed, accuracy, **settings):
         "backbone": "net",
         "target": DOMAINS[target],
         "seed": seed,
-        "lre": True,
     }
     write_record(
-        folder / "config.json", {"config": config | settings, "data": {"fingerprint": "f", "domains": DOMAINS}}
+        folder / "config.json",
+        {"config": config | settings, "data": {"fingerprint": "f", "domains": DOMAINS}},
     )
     if accuracy is not None:
-        write_record(folder / "result.json", {"target_accuracy": accuracy, "validation_accuracy": 1})
+        write_record(
+            folder / "result.json", {"targets": {DOMAINS[target]: {"accuracy": accuracy}}, "validation_accuracy": 1}
+        )
 
 
 @pytest.fixture

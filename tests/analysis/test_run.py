@@ -6,15 +6,12 @@ import pytest
 import torch
 from PIL import Image
 
-from freqdg.analysis import figures, filters, samples
+from freqdg.analysis import figures, filters
 from freqdg.analysis.run import run_figures
 from freqdg.cli import main
-from freqdg.models import build_model
 from freqdg.models.gfnet import GFNet
 from freqdg.nn import AdaptiveFourierFilter
-from freqdg.training.config import load_config
-from freqdg.training.methods import build_method
-from tests.runs import arguments, losses, result
+from tests.runs import arguments, losses, method_for, result
 
 COMMON = {"learning-curves", "confusion", "augmentations"}
 
@@ -89,8 +86,7 @@ def test_gfnets_own_filters_are_found():
 
 
 def test_the_shown_bands_add_up_to_the_image():
-    config, images = load_config("ffdi-digits", {}), torch.rand(2, 3, 32, 32)
-    rows = samples.reconstructed(build_method(build_model(config.model_spec(3), False), config, 3).eval(), images)
+    *_, (_, _, rows) = method_for().eval().pictures(images := torch.rand(2, 3, 32, 32))
     assert torch.allclose(rows["low-pass"] + rows["high-pass"] - 0.5, images, atol=1e-5)
 
 

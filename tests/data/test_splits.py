@@ -6,9 +6,13 @@ import pytest
 
 from freqdg.data import Split, open_dataset
 from freqdg.data.catalog import Entry, build_catalog
-from freqdg.data.splits import leave_one_out, training_batches
+from freqdg.data.splits import divide, training_batches
 from freqdg.errors import UserError
 from tests.datasets import write_tree
+
+
+def leave_one_out(data, target, seed):
+    return divide(data, [i for i in range(len(data.domains)) if i != target], [target], seed)
 
 
 def catalog(split=lambda i: Split.NONE):

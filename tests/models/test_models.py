@@ -78,6 +78,14 @@ def test_digits_models_need_no_weights(name):
     assert freqdg.create_model(name, 10)(torch.randn(2, 3, 32, 32)).shape == (2, 10)
 
 
+@pytest.mark.parametrize("name", ["digits_cnn", "famlp_digits", "famlp_gf_ti", "famlp_gf_h_ti", "famlp_s"])
+def test_our_backbones_are_timm_models(name):
+    with torch.device("meta"):
+        model = timm.create_model(name, num_classes=5)
+        features = model.forward_features(torch.empty(2, *timm.data.resolve_data_config(model=model)["input_size"]))
+        assert model.get_classifier()(model.forward_head(features, pre_logits=True)).shape == (2, 5)
+
+
 def test_a_weights_file_is_loaded_into_the_backbone(tmp_path):
     source = timm.create_model("gmlp_s16_224", num_classes=1000).eval()
     safetensors.torch.save_file(source.state_dict(), tmp_path / "gmlp.safetensors")

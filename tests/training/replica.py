@@ -10,13 +10,13 @@ from freqdg.training.stepper import Stepper
 real = Stepper.step
 
 
-def step(self, number, images, labels):
+def step(self, number, batch):
     if number == int(sys.argv[1]):
         os._exit(9)
-    losses = real(self, number, images, labels)
+    losses = real(self, number, batch)
     weights = sum(p.detach().double().abs().sum().item() for p in self.method.parameters())
     folder = Path(sys.argv[sys.argv.index("--out") + 1]).parent
-    (folder / f"rank{self.world.rank}").write_text(f"{weights} {images.sum().item()}")
+    (folder / f"rank{self.world.rank}").write_text(f"{weights} {batch.images.sum().item()}")
     return losses
 
 

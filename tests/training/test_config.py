@@ -1,7 +1,7 @@
 import pytest
 
 from freqdg.errors import UserError
-from freqdg.training.config import load_config, parse_setting, recipe_names
+from freqdg.training.settings import load_config, parse_setting, recipe_names
 
 
 @pytest.mark.parametrize("name", recipe_names())
@@ -33,7 +33,7 @@ def test_a_baseline_shares_the_recipe_of_its_backbones_method():
         ("ffdi", "digits_cnn"),
     ):
         ours, plain = (load_config(None, {"data": "x", "method": m, "backbone": backbone}) for m in (method, "erm"))
-        assert plain == ours.model_copy(update={"method": "erm"})
+        assert plain.model_dump().items() <= (ours.model_dump() | {"method": "erm"}).items()
 
 
 def test_without_a_method_the_backbone_decides():
@@ -54,7 +54,7 @@ def test_a_shortened_run_gets_one_drop_and_steps_replace_epochs():
         ("learnig_rate = 1", r"mine.toml: unknown key 'learnig_rate' \(is it 'learning_rate'\?\)"),
         ("steps = 0", "steps is 0: it should be greater than 0"),
         ('flip = "no"', "flip is 'no'"),
-        ("[rates]\nhead = 0.1", "rates.head is 'head'.*classifier"),
+        ("[rates]\nhead = 0.1", "rates.head names no group.*classifier"),
         ("steps = ", "mine.toml: .*line 1|end of document"),
         ('extends = "mine.toml"', "extends itself"),
         ('weights = ""', "weights is empty"),

@@ -15,7 +15,7 @@ import torch
 from freqdg.cli import main
 from freqdg.data import images, memory, open_dataset, store
 from tests.datasets import write_image, write_tree
-from tests.runs import arguments, losses, result
+from tests.runs import arguments, interrupt_at, losses, result
 
 
 def train(data, out, *extra, **options):
@@ -29,11 +29,19 @@ def finished(data, tmp_path_factory):
     return folder
 
 
+@pytest.fixture(scope="module")
+def stopped(data, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("stopped")
+    with pytest.MonkeyPatch.context() as patch:
+        interrupt_at(patch, 2)
+        assert train(data, folder) == 130
+    return folder
+
+
 @pytest.fixture
-def run(finished, tmp_path):
-    """Stopped just before its result."""
-    (shutil.copytree(finished, tmp_path / "run") / "result.json").unlink()
-    return tmp_path / "run"
+def run(stopped, tmp_path):
+    """Stopped before its last step."""
+    return shutil.copytree(stopped, tmp_path / "run")
 
 
 def zero(path):
@@ -64,7 +72,7 @@ def test_a_cut_log_is_not_appended_to_and_may_be_given_up(data, run, capsys):
     os.truncate(run / "metrics.jsonl", 100)
     assert train(data, run) == 1 and "it has 100 of the" in capsys.readouterr().err
     (run / "metrics.jsonl").unlink()
-    assert train(data, run) == 0 and losses(run) == []
+    assert train(data, run) == 0 and len(losses(run)) == 1
 
 
 @pytest.mark.parametrize("name", ["config.json", "result.json"])

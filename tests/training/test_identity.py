@@ -11,10 +11,11 @@ from freqdg.analysis.report import build_tables
 from freqdg.cli import main
 from freqdg.data import open_dataset
 from freqdg.training import identity
-from freqdg.training.config import load_config
-from freqdg.training.hardware import World, choose_device
+from freqdg.training.device import choose_device
 from freqdg.training.plan import make_plan
+from freqdg.training.settings import load_config
 from freqdg.training.worker import Worker
+from freqdg.training.world import World
 from tests.datasets import write_image
 from tests.runs import arguments
 

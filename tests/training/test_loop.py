@@ -12,15 +12,16 @@ import torch
 
 from freqdg.cli import main
 from freqdg.ops.native import spectral_filter
-from freqdg.training.hardware import join_world
 from freqdg.training.run_folder import read_tensors
 from freqdg.training.stepper import Stepper
+from freqdg.training.world import join_world
 from tests.datasets import write_image
-from tests.runs import arguments, assert_identical, losses, metrics, result
+from tests.runs import arguments, assert_identical, interrupt_at, losses, metrics, result
 
 OPS = {
     "erm": [],
     "fact": ["amplitude_mix"],
+    "groupdro": [],
     "ffdi": ["bilinear_classify", "frequency_noise", "spectral_filter"],
     "famlp": ["adaptive_filter", "amplitude_mix"],
 }
@@ -45,22 +46,11 @@ def train(*args, **options):
     return main(["train", *arguments(*args, **options)])
 
 
-def interrupt_at(monkeypatch, step):
-    real = Stepper.step
-
-    def step_or_interrupt(self, i, *batch):
-        if i >= step:
-            raise KeyboardInterrupt  # not SIGINT, which a background job ignores
-        return real(self, i, *batch)
-
-    monkeypatch.setattr(Stepper, "step", step_or_interrupt)
-
-
 @pytest.mark.parametrize("method", OPS)
 def test_each_method_learns_through_the_kernels(data, tmp_path, method):
     assert train(data, tmp_path, method=method, steps=60) == 0
     record = result(tmp_path)
-    assert record["target_accuracy"] > 80 and record["target_images"] == 30 and record["format_version"] == 1
+    assert record["target_accuracy"] > 80 and record["target_images"] == 30 and record["format_version"] == 2
     assert record["backends"] == dict.fromkeys(OPS[method], "native")
     scores = [(row["validation_accuracy"], row["step"]) for row in metrics(tmp_path) if "validation_accuracy" in row]
     assert (record["validation_accuracy"], record["selected_step"]) == max(scores)
@@ -86,6 +76,44 @@ def test_losses_agree_with_the_reference_back_end(data, tmp_path, kernels_win, m
 def test_mixed_precision_and_captured_steps_learn_on_the_gpu(data, tmp_path, method, settings):
     assert train(data, tmp_path, "--device", "cuda", "--set", *settings, method=method, steps=60) == 0
     assert result(tmp_path)["target_accuracy"] > 80
+
+
+def test_a_compiled_run_has_the_same_losses(data, tmp_path):
+    before = torch._dynamo.utils.counters["stats"]["unique_graphs"]
+    for compiled in ("true", "false"):
+        assert train(data, tmp_path / compiled, "--set", f"compile={compiled}", "learning_rate=0.001", steps=4) == 0
+    assert torch._dynamo.utils.counters["stats"]["unique_graphs"] == before + 1
+    assert losses(tmp_path / "true") == pytest.approx(losses(tmp_path / "false"), rel=1e-4)
+    assert result(tmp_path / "true")["backends"] == dict.fromkeys(OPS["ffdi"], "native")
+
+
+def test_a_run_tells_its_speed_and_each_source_in_plain_lines_and_drops_its_resume_state(data, tmp_path, capsys):
+    assert train(data, tmp_path) == 0
+    record, (out, err) = result(tmp_path), capsys.readouterr()
+    assert 8 * 12 / record["seconds"] / 2 < record["images_per_second"] < 1e5 and 100 < record["peak_memory_mib"] < 1e5
+    assert list(record["sources"]) == ["Art", "sketch"]
+    assert sum(record["sources"].values()) / 2 == pytest.approx(record["validation_accuracy"])
+    assert "validation_accuracy/Art" in metrics(tmp_path)[-1]
+    assert "step 8 of 12: loss " in out and "images a second" in out and "\r" not in out + err
+    assert not (tmp_path / "state.safetensors").exists()
+    assert {name.split(".")[1] for name in read_tensors(tmp_path / "parts.safetensors")[0]} == {"decoders"}
+
+
+def test_the_last_weights_are_scored_beside_the_selected_ones(data, tmp_path, monkeypatch, capsys):
+    real = Stepper.step
+
+    def step_then_forget(self, i, batch):
+        found = real(self, i, batch)
+        if i == 29:
+            torch.nn.init.zeros_(self.model.head.weight)
+        return found
+
+    monkeypatch.setattr(Stepper, "step", step_then_forget)
+    assert train(data, tmp_path, method="erm", steps=30) == 0
+    score = result(tmp_path)["targets"]["Real_World"]
+    assert score["accuracy"] > 80 and score["last_accuracy"] == pytest.approx(100 / 3)
+    capsys.readouterr()
+    assert main(["report", str(tmp_path), "--last"]) == 0 and "33.3" in capsys.readouterr().out
 
 
 def test_the_target_steers_nothing(data, tmp_path):
@@ -157,7 +185,7 @@ def test_an_interrupted_run_resumes_to_the_same_bits(data, tmp_path, monkeypatch
 
 def test_a_run_killed_while_saving_resumes_to_the_same_bits(data, tmp_path):
     train(data, tmp_path / "whole")
-    for saves in (3, 3):  # the first state, after its model; then a later file
+    for saves in (5, 5):  # the first state, after its model; then a later file
         killed = subprocess.run(
             [sys.executable, "-P", "-c", KILLED, str(saves), "train", *arguments(data, tmp_path / "killed")]
         )
@@ -196,7 +224,9 @@ def test_a_full_disk_keeps_the_last_checkpoint(data, tmp_path, monkeypatch, caps
 
 def test_a_non_finite_loss_keeps_the_last_good_checkpoint(data, tmp_path, monkeypatch, capsys):
     real = Stepper.step
-    monkeypatch.setattr(Stepper, "step", lambda self, i, x, y: real(self, i, x * (torch.nan if i == 5 else 1), y))
+    monkeypatch.setattr(
+        Stepper, "step", lambda self, i, b: real(self, i, b._replace(images=b.images * (torch.nan if i == 5 else 1)))
+    )
     assert train(data, tmp_path) == 1
     assert "the loss is nan at step 6. The checkpoint of step 4 is kept" in capsys.readouterr().err
     assert all(x.isfinite().all() for x in read_tensors(tmp_path / "state.safetensors")[0].values())
@@ -218,19 +248,25 @@ def test_metrics_reach_tensorboard(data, tmp_path):
     assert [event.value for event in scalars] == pytest.approx(losses(tmp_path))
 
 
-def test_two_processes_keep_one_model_and_resume_to_the_same_bits(data, tmp_path):
+def torchrun(script, *flags):
     command = [sys.executable, "-P", "-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
-    command += [f"--master-port={20000 + os.getpid() % 10000}", Path(__file__).with_name("replica.py")]
+    command += [f"--master-port={20000 + os.getpid() % 10000}", Path(__file__).with_name(script), *map(str, flags)]
+    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
+    return subprocess.run(command, capture_output=True, text=True, timeout=300, env=environment)
 
+
+def test_two_processes_take_unused_heads_frozen_bodies_and_a_whole_batchs_statistics(data, tmp_path):
+    done = torchrun("replicas.py", data, tmp_path)
+    assert done.returncode == 0, done.stderr
+    for name in ("convnext", "mobilenet", "head-first", "groupdro"):
+        assert len({(tmp_path / f"{name}-rank{rank}").read_text() for rank in range(2)}) == 1
+        assert result(tmp_path / name)["environment"]["processes"] == 2
+    assert losses(tmp_path / "groupdro") == pytest.approx(losses(tmp_path / "groupdro-alone"), rel=1e-4)
+
+
+def test_two_processes_keep_one_model_and_resume_to_the_same_bits(data, tmp_path):
     def launch(out, stop):
-        flags = [str(stop), "train", *arguments(data, tmp_path / out, steps=60)]
-        return subprocess.run(
-            [*command, *flags],
-            capture_output=True,
-            text=True,
-            timeout=300,
-            env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"},
-        )
+        return torchrun("replica.py", stop, "train", *arguments(data, tmp_path / out, steps=24))
 
     whole = launch("whole", 99)
     assert whole.returncode == 0, whole.stderr
@@ -241,5 +277,5 @@ def test_two_processes_keep_one_model_and_resume_to_the_same_bits(data, tmp_path
     record = result(tmp_path / "whole")
     assert (record["environment"]["processes"], sum(map(sum, record["target_confusion"]))) == (2, 30)
     assert record["target_accuracy"] > 80
-    assert launch("resumed", 30).returncode != 0 and "Resuming after step 20" in launch("resumed", 99).stdout
+    assert launch("resumed", 12).returncode != 0 and "Resuming after step 8" in launch("resumed", 99).stdout
     assert_identical(tmp_path / "whole", tmp_path / "resumed")
