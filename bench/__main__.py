@@ -20,11 +20,11 @@ from pathlib import Path
 import torch
 
 from bench import RESULTS, ROOT, records, targets
-from bench.cases import op_cases
+from bench.cases import op_cases, step_cases
 from bench.fresh import fresh_jobs
-from bench.measure import machine_limits
-from bench.ops import Row, measure_case
-from bench.transforms import TRANSFORMS, measure_transform
+from freqdg.benchmark.measure import machine_limits
+from freqdg.benchmark.ops import Row, measure_case
+from freqdg.benchmark.transforms import TRANSFORMS, measure_transform
 from freqdg.ops.native import engine
 from freqdg.training.device import device_name
 
@@ -54,10 +54,10 @@ def _jobs(stage: str, device: torch.device, args: argparse.Namespace) -> Iterato
         for name, job in fresh_jobs(args.seed, args.each):
             yield name, partial(job, device)
     elif stage == "steps":
-        from bench.steps import measure_step, step_cases  # the only stage that needs timm
+        from freqdg.benchmark.steps import measure_step  # the only stage that needs timm
 
-        for label in step_cases(device):
-            yield label, partial(measure_step, label, device)
+        for label, step in step_cases(device).items():
+            yield label, partial(measure_step, label, *step, device)
 
 
 def _measure(args: argparse.Namespace) -> None:
@@ -71,7 +71,7 @@ def _measure(args: argparse.Namespace) -> None:
             continue
         try:
             row: Row = job() | {"run": started}
-        except (Exception, SystemExit):
+        except Exception:
             # The other rows are still worth having. A fault can leave CUDA unusable, so they get a new process.
             print(f"{name} failed:", traceback.format_exc(), sep="\n", flush=True)
             os.execv(sys.executable, [*sys.orig_argv, "--seed", str(args.seed), "--failed", str(number)])

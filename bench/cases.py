@@ -1,10 +1,12 @@
 """The calls that the tables report."""
 
 from dataclasses import replace
+from typing import Any
 
 import torch
 
 from freqdg.ops.record import Case, multiplies
+from freqdg.ops.spectral_filter import call_on
 
 
 def tokens(batch: int, channels: int, count: int = 196) -> Case:
@@ -17,6 +19,15 @@ def grid(batch: int, channels: int, side: int = 14) -> Case:
 
 def images(batch: int, side: int = 224) -> Case:
     return Case("spectral_filter", ((batch, 3, side, side), (side, side // 2 + 1, 2)), {"dim": (-2, -1)})
+
+
+def filter_on(*shape: int, **keywords: Any) -> Case:
+    """With a mask for each channel, unless it is `shared`."""
+    return Case("spectral_filter", *call_on(shape, **keywords))
+
+
+SEQUENCES, SERIES = filter_on(256, 50, 64, dim=1), filter_on(256, 7, 336, dim=-1)
+VOLUMES = filter_on(4, 16, 16, 56, 56, dim=(2, 3, 4))
 
 
 def projection(batch: int, width: int, dtype: torch.dtype = torch.complex64) -> Case:
@@ -50,5 +61,23 @@ def op_cases(device: torch.device) -> dict[str, list[Case]]:
 
     return {
         "headline": [*filters, *famlp, *ffdi, *halved([*filters, famlp[0]])],
-        "others": [images(48), layer(32, 192), *more, *halved([images(48), famlp[2], *ffdi, *more])],
+        "others": [
+            images(48),
+            SEQUENCES,
+            SERIES,
+            VOLUMES,
+            layer(32, 192),
+            *more,
+            *halved([images(48), famlp[2], *ffdi, *more]),
+        ],
+    }
+
+
+def step_cases(device: torch.device) -> dict[str, tuple[str, int, dict[str, Any]]]:
+    """label -> (recipe, batch, settings)"""
+    if device.type == "cuda":
+        return {"FAMLP-B, 224 px": ("famlp-pacs", 16, {}), "FFDI, ResNet-50, 224 px": ("ffdi-pacs-resnet50", 96, {})}
+    return {
+        "FAMLP, DeiT-Tiny, 224 px": ("famlp-pacs-reduced", 16, {"image_size": 224}),
+        "FFDI, ResNet-18, 112 px": ("ffdi-pacs-reduced", 48, {}),
     }

@@ -64,6 +64,8 @@ OTHERS = (
     cases.classify(48, 64, 65, side=2),
     cases.classify(48, 64, 10, side=5),
     cases.classify(8, 512, 200, side=14),
+    *(cases.SEQUENCES, cases.SERIES),
+    *(replace(case, options={"sign_root": True}) for case in (cases.pool(48, 512), cases.classify(48, 512))),
 )
 
 # These have each kernel's largest tiles, which decide whether it fits a smaller chip.

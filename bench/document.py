@@ -6,9 +6,9 @@ from statistics import geometric_mean
 from matplotlib.figure import Figure
 
 from bench import RESULTS, ROOT, records
-from bench.peers import EAGER, OURS
 from bench.records import Record, fastest_peer, speed_up
 from freqdg.analysis.text import markdown_table
+from freqdg.benchmark.peers import EAGER, OURS
 
 PAGE = ROOT / "docs" / "performance.md"
 MARKER = "<!-- `python -m bench --stages docs` writes everything below. -->"
@@ -35,7 +35,7 @@ def _fresh_section(record: Record, stem: str) -> str:
     kinds = defaultdict(list)
     for name, row in record["fresh"].items():
         kinds[name.rpartition(" ")[0]].append((speed_up(row["both"]["ms"]), row["both"]["ms"][OURS][1]))
-    figure = Figure(figsize=(8, 4.2), layout="constrained")
+    figure = Figure(figsize=(8, 1 + len(kinds) / 4), layout="constrained")
     axes = figure.subplots()
     for place, points in enumerate(kinds.values()):
         for short, face, label in ((True, "none", "under 1 ms"), (False, "tab:blue", "1 ms or more")):

@@ -11,9 +11,9 @@ import torch
 from torch import Tensor, nn
 
 from bench import cases
-from bench.ops import Row, measure, measure_case
-from bench.peers import EAGER, OURS, Contender
-from bench.transforms import TRANSFORMS, measure_transform
+from freqdg.benchmark.ops import Row, measure, measure_case
+from freqdg.benchmark.peers import EAGER, OURS, Contender
+from freqdg.benchmark.transforms import TRANSFORMS, WINDOWED, measure_transform
 from freqdg.nn import AdaptiveFourierFilter, BilinearClassifier, SpectralFilter
 from freqdg.ops.record import Case
 from freqdg.ops.verify import Comparer
@@ -25,6 +25,17 @@ _MAPS = (4, 7, 8, 10, 12, 13, 14, 16, 19, 20, 24, 28, 32, 38, 56, 64)
 _CHANNELS = (8, 16, 24, 32, 40, 48, 64, 80, 96, 112, 128, 160, 192, 256, 320, 384, 512, 576)
 _IMAGES = ((28, 28), (32, 32), (64, 64), (96, 96), (112, 112), (128, 256), (224, 224), (227, 227), (240, 320))
 _LARGE_IMAGES = ((256, 256), (299, 299), (384, 384), (480, 640), (512, 512), (720, 1280), (1024, 1024))
+_STEPS, _VARIABLES = (20, 50, 96, 100, 192, 200, 336, 512, 720, 1024), (1, 7, 8, 21, 137, 321)
+_VOLUMES = (
+    (8, 14, 14),
+    (8, 28, 28),
+    (16, 16, 16),
+    (16, 56, 56),
+    (32, 32, 32),
+    (20, 64, 64),
+    (64, 64, 64),
+    (96, 96, 96),
+)
 # So that a row takes seconds on two cores.
 _MOST_ELEMENTS, _MOST_PRODUCTS = 1 << 22, 1 << 30
 
@@ -57,6 +68,16 @@ def _case(kind: str, draw: random.Random) -> Case:
         "grid": lambda: cases.grid(batch, channels, side),
         "maps": lambda: _filter((batch, channels, side, side), pick((True, True, False))),
         "images": lambda: _filter((batch, pick((1, 3, 3)), *pick(_IMAGES + _LARGE_IMAGES)), pick((True, False))),
+        "sequences": lambda: cases.filter_on(8 * batch, pick(_STEPS), width, dim=1, shared=pick((True, False, False))),
+        "series": lambda: cases.filter_on(
+            8 * batch, pick(_VARIABLES), pick(_STEPS), dim=-1, shared=pick((True, False))
+        ),
+        "volumes": lambda: cases.filter_on(batch, pick((1, 3, *_CHANNELS[:6])), *pick(_VOLUMES), dim=(2, 3, 4)),
+        "gains": lambda: cases.filter_on(batch, channels, side, side, gain=True),
+        "modes": lambda: cases.filter_on(
+            batch, pick(_CHANNELS[:7]), *[pick((32, 64, 85, 128))] * 2, modes=pick(((16, 8), (24, 12), (32, 16)))
+        ),
+        "sign root": lambda: replace(_bilinear(draw, batch, pick((0, 7, 200))), options={"sign_root": True}),
         "layer": lambda: cases.layer(batch, width, pick((49, 64, 144, 196, 256, 576)), pick((0, 1))),
         "matrices": lambda: _projection(draw, batch, (tokens, pick((8, 16, 24, 32, 48, 64, 96)))),
         "matrix": lambda: _projection(draw, 1, pick(((long, short), (short, long)))),
@@ -100,9 +121,11 @@ def measure_module(case: Case, channels_last: bool, device: torch.device) -> Row
 
 
 def _job(kind: str, draw: random.Random) -> Job | None:
-    if kind == "transform":
+    if kind in ("transform", "window"):
         shape = (draw.choice(_BATCHES[2:]), 3, *draw.choice(_IMAGES + _LARGE_IMAGES[:5]))
-        job = partial(measure_transform, draw.choice(TRANSFORMS), shape=shape, thorough=False)
+        job = partial(
+            measure_transform, WINDOWED if kind == "window" else draw.choice(TRANSFORMS), shape=shape, thorough=False
+        )
         return job if math.prod(shape) <= _MOST_ELEMENTS else None
     case = _case(kind.removesuffix(" module"), draw)
     if not _is_quick(case):
@@ -117,6 +140,7 @@ def _job(kind: str, draw: random.Random) -> Job | None:
 KINDS = (
     *("tokens", "grid", "maps", "images", "layer", "matrices", "matrix", "pool", "classify"),
     *("maps module", "layer module", "classify module", "transform"),
+    *("sequences", "series", "volumes", "gains", "modes", "sign root", "window"),
 )
 
 

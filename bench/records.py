@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-from bench.peers import KERNELS, OURS
+from freqdg.benchmark.peers import KERNELS, OURS
 
 Record = dict[str, Any]
 Times = dict[str, list[float]]  # each contender's 10th, 50th and 90th percentiles

@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 from statistics import geometric_mean
 
-from bench.cases import classify, grid, images, layer, projection, tokens
-from bench.peers import EAGER
+from bench.cases import SEQUENCES, SERIES, VOLUMES, classify, grid, images, layer, projection, tokens
 from bench.records import Record, speed_up
+from freqdg.benchmark.peers import EAGER
 
 # (case, the peer or None for the fastest, must reach, aim)
 _OPS = (
@@ -14,6 +14,7 @@ _OPS = (
     (tokens(16, 768), None, 4, 10),
     (grid(64, 384), None, 8, 15),
     (images(48), None, 4, 10),
+    *((case, EAGER, 2, 5) for case in (SEQUENCES, SERIES, VOLUMES)),
     (projection(16, 64), None, 2, 4),
     (classify(48, 512), None, 2, 4),
     (classify(48, 512, 65), None, 2, 3),

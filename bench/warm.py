@@ -12,7 +12,7 @@ from importlib import import_module
 import torch
 
 from bench.cases import op_cases
-from bench.peers import KERNELS, contenders
+from freqdg.benchmark.peers import KERNELS, contenders
 from freqdg.cli.kernels import trials
 from freqdg.ops.record import Case
 from freqdg.ops.verify import Comparer, Through

@@ -89,6 +89,7 @@ def _edit_lines(
         gain = gain * tl.where(is_own_mirror(h, H) & ~is_own_mirror(w, W), tl.where(2 * w > W, 0.0, 2.0), 1.0)
     else:
         others += ((tl.load(partners + image) % batch + batch) % batch - image) * channels * PLANE
+        share = tl.where((h <= radius) & (tl.minimum(w, W - w) <= radius), tl.load(weight + image), 0.0)
     for plane in range(image * channels, image * channels + channels):
         start = plane * PLANE
         at = planes + start + offsets
@@ -101,7 +102,7 @@ def _edit_lines(
         else:
             theirs = others + start + offsets
             other = line_spectrum(theirs, inside, first_table, second_table, twiddle_re, twiddle_im, W, _PRECISION)
-            amplitude = (amplitude + tl.load(weight + image) * (_polar(other)[0] - amplitude)) * gain
+            amplitude = (amplitude + share * (_polar(other)[0] - amplitude)) * gain
             spectrum = tl.join(re * amplitude, im * amplitude)
         store_line(at, spectrum, inside, first_table, second_table, twiddle_re, twiddle_im, W, _PRECISION)
 
@@ -122,8 +123,8 @@ def _run(images: Tensor, radius: int, others: Tensor | None, *numbers: Tensor | 
         return passes.up(planes, torch.empty_like(images), torch.cat(clip_range(images), 3).repeat(1, channels, 1, 1))
 
 
-def amplitude_mix(images: Tensor, others: Tensor, partners: Tensor, weight: Tensor) -> Tensor:
-    return _run(images, 0, others, partners, weight, None, None)
+def amplitude_mix(images: Tensor, others: Tensor, partners: Tensor, weight: Tensor, radius: int) -> Tensor:
+    return _run(images, radius, others, partners, weight, None, None)
 
 
 def frequency_noise(images: Tensor, factor: Tensor, shift: Tensor, radius: int) -> Tensor:

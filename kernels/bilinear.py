@@ -18,7 +18,17 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .bilinear_tile import STATS, exact_outer_product, outer_product, pack, positions_of, rows_of, scaled_eps, times
+from .bilinear_tile import (
+    STATS,
+    exact_outer_product,
+    outer_product,
+    pack,
+    positions_of,
+    rows_of,
+    scaled_eps,
+    signed_root,
+    times,
+)
 from .common import cdiv, dot, on_device_of, operand_dtype, power_of_two, precision_for, split, store
 
 _CHUNK, _CHANNELS = 8, 32  # what samples and channels are padded to: the largest tile sides
@@ -30,7 +40,7 @@ def _accumulate(
     a: tl.tensor, b: tl.tensor, stats: tl.tensor, weight: tl.tensor, sums: tl.tensor,
     padded_batch: tl.tensor, steps: tl.tensor, eps: tl.tensor,
     CA: tl.constexpr, CB: tl.constexpr, P: tl.constexpr, PADDED_A: tl.constexpr, PADDED_B: tl.constexpr,
-    PADDED_P: tl.constexpr, BLOCK_P: tl.constexpr, PRECISION: tl.constexpr,
+    PADDED_P: tl.constexpr, BLOCK_P: tl.constexpr, PRECISION: tl.constexpr, SIGN: tl.constexpr,
     K: tl.constexpr, S: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr, BLOCK_K: tl.constexpr,
     HOLDS: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -54,7 +64,7 @@ def _accumulate(
             m = times(left, positions_of(right, 0, PADDED_P), None, PRECISION)
         else:
             m = outer_product(left, right, PADDED_P, BLOCK_P, PRECISION)
-        y = m * tl.rsqrt(tl.abs(m) + epsilon)
+        y = signed_root(m, epsilon, SIGN)[0]
         squares += tl.sum(y * y, 2)
         if weight is not None:
             at = k[None, None, :].to(tl.int64) * (CA * CB) + i[:, None, None] * CB + j[None, :, None]
@@ -100,7 +110,7 @@ def _normalise(
 def _write_feature(
     a: tl.tensor, b: tl.tensor, stats: tl.tensor, inverse_norm: tl.tensor, out: tl.tensor, eps: tl.tensor,
     CA: tl.constexpr, CB: tl.constexpr, P: tl.constexpr, PADDED_A: tl.constexpr, PADDED_B: tl.constexpr,
-    PADDED_P: tl.constexpr, BLOCK_P: tl.constexpr, PRECISION: tl.constexpr, SIDE: tl.constexpr,
+    PADDED_P: tl.constexpr, BLOCK_P: tl.constexpr, PRECISION: tl.constexpr, SIGN: tl.constexpr, SIDE: tl.constexpr,
 ) -> None:  # fmt: skip
     """One program writes a SIDE x SIDE tile of one sample's z. Recomputing it is cheaper than reading y back."""
     DOWN: tl.constexpr = (CA + SIDE - 1) // SIDE
@@ -115,7 +125,7 @@ def _write_feature(
         right = tl.load(b + (sample * PADDED_B + j[None, :]) * PADDED_P + p[:, None], j[None, :] < CB, 0.0)
         m = dot(left, right, m, PRECISION)
     epsilon = tl.reshape(scaled_eps(stats, sample + tl.arange(0, 1), eps, P), (1, 1))
-    z = m * tl.rsqrt(tl.abs(m) + epsilon) * tl.load(inverse_norm + sample)
+    z = signed_root(m, epsilon, SIGN)[0] * tl.load(inverse_norm + sample)
     store(out + sample * (CA * CB) + i[:, None] * CB + j[None, :], z, (i[:, None] < CA) & (j[None, :] < CB))
 
 
@@ -147,7 +157,7 @@ def _input_grad(
     own: tl.tensor, other: tl.tensor, stats: tl.tensor, weight: tl.tensor, grad: tl.tensor, inverse_norm: tl.tensor,
     result: tl.tensor, batch: tl.tensor, eps: tl.tensor,
     C: tl.constexpr, OTHER_C: tl.constexpr, P: tl.constexpr, PADDED_C: tl.constexpr, PADDED_OTHER: tl.constexpr,
-    PADDED_P: tl.constexpr, BLOCK_P: tl.constexpr, PRECISION: tl.constexpr,
+    PADDED_P: tl.constexpr, BLOCK_P: tl.constexpr, PRECISION: tl.constexpr, SIGN: tl.constexpr,
     K: tl.constexpr, IS_B: tl.constexpr, S: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr, HELD_P: tl.constexpr,
     HOLDS: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -182,9 +192,8 @@ def _input_grad(
         at = i[:, None] + j[None, :] * C if IS_B else i[:, None] * OTHER_C + j[None, :]
         inside = (i[:, None] < C) & (j[None, :] < OTHER_C)
         z_grad = _feature_grad(grad, weight, samples, present, at, inside, C * OTHER_C, K, PRECISION)
-        root = tl.rsqrt(tl.abs(m) + epsilon)
-        y = m * root
-        m_grad = (z_grad - y * along) * norm * (root - 0.5 * root * (tl.abs(y) * root))
+        y, slope = signed_root(m, epsilon, SIGN)
+        m_grad = (z_grad - y * along) * norm * slope
         if PADDED_P <= HELD_P:
             total = dot(m_grad, others, total, PRECISION)
         else:
@@ -200,7 +209,7 @@ def _weight_grad(
     a: tl.tensor, b: tl.tensor, stats: tl.tensor, grad: tl.tensor, inverse_norm: tl.tensor, result: tl.tensor,
     batch: tl.tensor, eps: tl.tensor,
     CA: tl.constexpr, CB: tl.constexpr, P: tl.constexpr, PADDED_A: tl.constexpr, PADDED_B: tl.constexpr,
-    PADDED_P: tl.constexpr, BLOCK_P: tl.constexpr, PRECISION: tl.constexpr,
+    PADDED_P: tl.constexpr, BLOCK_P: tl.constexpr, PRECISION: tl.constexpr, SIGN: tl.constexpr,
     K: tl.constexpr, S: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr, BLOCK_K: tl.constexpr,
 ) -> None:  # fmt: skip
     """One program computes a ROWS x COLS tile of BLOCK_K classes' weight gradient, looping over the batch.
@@ -219,7 +228,7 @@ def _weight_grad(
         samples, row = (start + tl.arange(0, S)).to(tl.int64), (start + deep // FOLD).to(tl.int64)
         left, right = rows_of(a, samples, i, PADDED_A, PADDED_P), rows_of(b, samples, j, PADDED_B, PADDED_P)
         m = outer_product(left, right, PADDED_P, BLOCK_P, PRECISION)
-        y = m * tl.rsqrt(tl.abs(m) + scaled_eps(stats, samples, eps, P))
+        y = signed_root(m, scaled_eps(stats, samples, eps, P), SIGN)[0]
         g = tl.load(grad + row * K + column, (row < batch) & (column < K) & (deep % FOLD == wide % FOLD), 0.0)
         g *= tl.load(inverse_norm + row, row < batch, 0.0)
         total = dot(tl.trans(tl.reshape(y, (16, ROWS * COLS // FOLD))), g, total, PRECISION)
@@ -239,6 +248,7 @@ class _Packed:
     positions: int
     block_p: int
     precision: str
+    sign_root: bool
 
     @property
     def holds(self) -> bool:
@@ -251,10 +261,18 @@ class _Packed:
     def constants(self, swapped: bool = False) -> tuple[Any, ...]:
         order = -1 if swapped else 1
         padded = (self.a.shape[1], self.b.shape[1])[::order]
-        return (*self.channels[::order], self.positions, *padded, self.a.shape[2], self.block_p, self.precision)
+        return (
+            *self.channels[::order],
+            self.positions,
+            *padded,
+            self.a.shape[2],
+            self.block_p,
+            self.precision,
+            self.sign_root,
+        )
 
 
-def _pack(a: Tensor, b: Tensor, grad: Tensor | None = None, out: Tensor | None = None) -> _Packed:
+def _pack(a: Tensor, b: Tensor, sign_root: bool, grad: Tensor | None = None, out: Tensor | None = None) -> _Packed:
     (batch, channels_a, positions), channels_b = a.shape, b.shape[1]
     block_p = 32 if a.dtype == torch.bfloat16 and positions > 16 else 16
     samples, padded_p = _CHUNK * cdiv(batch, _CHUNK), block_p * cdiv(positions, block_p)
@@ -265,7 +283,9 @@ def _pack(a: Tensor, b: Tensor, grad: Tensor | None = None, out: Tensor | None =
         a, b, grad, out, packed_a, packed_b, stats, batch, channels_a, channels_b, positions,
         0 if out is None else out.shape[1], *padded, padded_p, num_warps=8,
     )  # fmt: skip
-    return _Packed(packed_a, packed_b, stats, (channels_a, channels_b), positions, block_p, precision_for(a.dtype))
+    return _Packed(
+        packed_a, packed_b, stats, (channels_a, channels_b), positions, block_p, precision_for(a.dtype), sign_root
+    )
 
 
 def _class_block(classes: int) -> int:
@@ -279,12 +299,12 @@ def declines(a: Tensor, b: Tensor, *_: Any) -> str | None:
     return None
 
 
-def forward(a: Tensor, b: Tensor, weight: Tensor | None, eps: float) -> tuple[Tensor, Tensor]:
+def forward(a: Tensor, b: Tensor, weight: Tensor | None, eps: float, sign_root: bool) -> tuple[Tensor, Tensor]:
     batch, classes = a.shape[0], 0 if weight is None else weight.shape[0]
     inverse_norm = a.new_empty(batch, dtype=torch.float32)
     logits = None if weight is None else weight.new_empty(batch, classes)
     with on_device_of(a):
-        packed = _pack(a, b)
+        packed = _pack(a, b, sign_root)
         samples, block_k = packed.a.shape[0], _class_block(classes)
         s, i, j = 8, 32 if classes <= _FEW_CLASSES else 16, 16
         tiles_a = packed.a.shape[1] // i
@@ -314,6 +334,7 @@ def backward(
     out: Tensor,
     inverse_norm: Tensor,
     eps: float,
+    sign_root: bool,
     needs: Sequence[bool],
 ) -> tuple[Tensor | None, ...]:
     batch, classes = a.shape[0], 0 if weight is None else weight.shape[0]
@@ -341,7 +362,7 @@ def backward(
         return result
 
     with on_device_of(a):
-        packed = _pack(a, b, grad, out)
+        packed = _pack(a, b, sign_root, grad, out)
         weights = packed.operand(weight) if needs[0] or needs[1] else None
         grads = input_grad(a, False) if needs[0] else None, input_grad(b, True) if needs[1] else None
         return *grads, weight_grad(weight) if weight is not None and needs[2] else None

@@ -67,6 +67,19 @@ def scaled_eps(stats: tl.tensor, samples: tl.tensor, eps: tl.tensor, P: tl.const
 
 
 @triton.jit
+def signed_root(m: tl.tensor, eps: tl.tensor, SIGN: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """y, and its slope. It is sign(m) sqrt(|m| + eps) with SIGN, and otherwise m / sqrt(|m| + eps)."""
+    root = tl.rsqrt(tl.abs(m) + eps)
+    if SIGN:
+        root = tl.where(m == 0, 0.0, root)
+        y, slope = (m + tl.where(m < 0, -eps, eps)) * root, 0.5 * root
+    else:
+        y = m * root
+        slope = root - 0.5 * root * (tl.abs(y) * root)
+    return y, slope
+
+
+@triton.jit
 def rows_of(
     packed: tl.tensor, samples: tl.tensor, channels: tl.tensor, PADDED_C: tl.constexpr, PADDED_P: tl.constexpr
 ) -> tl.tensor:

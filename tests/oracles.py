@@ -12,9 +12,16 @@ PROJECTION_TOLERANCES = TOLERANCES | {
 }
 
 
-def spectral_filter(x, mask, dim=(-2, -1)):
-    mask = mask if mask.is_complex() else torch.complex(mask[..., 0], mask[..., 1])
-    return torch.fft.irfft2(torch.fft.rfft2(x, dim=dim) * mask, s=[x.shape[d] for d in dim], dim=dim)
+def spectral_filter(x, mask, dim=(-2, -1), gain=False, modes=None):
+    dim, modes = ([value] if isinstance(value, int) else value for value in (dim, modes))
+    mask = mask if gain or mask.is_complex() else torch.complex(mask[..., 0], mask[..., 1])
+    spectrum = torch.fft.rfftn(x, dim=dim)
+    for axis, count in zip(dim, modes, strict=True) if modes else ():
+        frequencies = torch.arange(count) if axis == dim[-1] else torch.fft.fftfreq(count, 1 / count).round().long()
+        axis, shape = axis % x.ndim - x.ndim, list(mask.shape)
+        shape[axis] = spectrum.shape[axis]
+        mask = mask.new_zeros(shape).index_add(axis, frequencies % shape[axis], mask)
+    return torch.fft.irfftn(spectrum * mask, s=[x.shape[d] for d in dim], dim=dim)
 
 
 def low_rank_project(x, rank):
@@ -41,15 +48,15 @@ def adaptive_filter(x, down, up, mask, rank, spectral=True, prefix=0):
     return torch.cat([x[..., :prefix, :], filtered], -2) + low_rank_enhance(x, down, up, rank, spectral, prefix)
 
 
-def bilinear_pool(a, b, eps=1e-6):
+def bilinear_pool(a, b, eps=1e-6, sign_root=False):
     a, b = a.reshape(*a.shape[:2], -1), b.reshape(*b.shape[:2], -1)
     m = (a @ b.mT / a.shape[2]).flatten(1)
-    y = m / (m.abs() + eps).sqrt()
+    y = m.sign() * (m.abs() + eps).sqrt() if sign_root else m / (m.abs() + eps).sqrt()
     return y / y.norm(dim=1, keepdim=True)
 
 
-def bilinear_classify(a, b, weight, bias=None, eps=1e-6):
-    return torch.nn.functional.linear(bilinear_pool(a, b, eps), weight, bias)
+def bilinear_classify(a, b, weight, bias=None, eps=1e-6, sign_root=False):
+    return torch.nn.functional.linear(bilinear_pool(a, b, eps, sign_root), weight, bias)
 
 
 def clipped(results, images):
@@ -57,9 +64,12 @@ def clipped(results, images):
     return results.clamp(*(end.values.view(-1, 1, 1, 1) for end in (with_ends.min(1), with_ends.max(1))))
 
 
-def amplitude_mix(images, others, partners, weight):
+def amplitude_mix(images, others, partners, weight, radius=None):
     own, other = torch.fft.fft2(images), torch.fft.fft2(others[partners % len(others)])
     mixed = torch.polar(own.abs().lerp(other.abs(), weight.view(-1, 1, 1, 1)), own.angle())
+    if radius is not None:
+        u, v = (torch.fft.fftfreq(n, 1 / n).round().abs() <= radius for n in images.shape[-2:])
+        mixed = torch.where(u[:, None] & v, mixed, own)
     return clipped(torch.fft.ifft2(mixed).real, images)
 
 

@@ -21,6 +21,8 @@ struct FilterArgs {
   void* out;
   float* mask_grad;
   const FftPlan *height_plan, *width_plan;
+  Index depth = 1;  // so many consecutive groups make a volume, which is transformed across them too
+  const FftPlan* depth_plan = nullptr;
 };
 
 // Amplitude mixing when others is not null, else frequency noise. freqdg/ops/augment.py defines both.
@@ -66,6 +68,7 @@ struct BilinearArgs {
   Dtype dtype;
   Index batch, channels_a, channels_b, positions, classes;
   double eps;
+  bool sign_root;       // y = sign(m) sqrt(|m| + eps), not m / sqrt(|m| + eps)
   bool transposed;      // a and b, but not their gradients, are [batch, positions, channels]
   const void *a, *b;    // [batch, channels, positions]
   const float* weight;  // [classes, channels_a, channels_b]

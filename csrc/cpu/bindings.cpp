@@ -54,13 +54,14 @@ class Engine {
 
   const char* isa() const { return kernels_.isa; }
 
-  const char* spectral_filter(Index threads, int dtype, Index batch, Index groups, Index height, Index width,
-                              Index channels, Index stride, Raw x, Raw grad, Raw mask, Raw out, Raw mask_grad) const {
-    require(batch > 0 && groups > 0 && height > 0 && width > 0 && channels > 0);
+  const char* spectral_filter(Index threads, int dtype, Index batch, Index groups, Index depth, Index height,
+                              Index width, Index channels, Index stride, Raw x, Raw grad, Raw mask, Raw out,
+                              Raw mask_grad) const {
+    require(batch > 0 && groups > 0 && depth > 0 && height > 0 && width > 0 && channels > 0);
     Runtime runtime(parallel_for_, threads);
     return kernels_.spectral_filter(
-        {Dtype{dtype}, batch, groups, height, width, channels, stride, Address{x}, Address{grad}, Address{mask},
-         Address{out}, Address{mask_grad}, &runtime.plan(height), &runtime.plan(width)},
+        {Dtype{dtype}, batch, groups * depth, height, width, channels, stride, Address{x}, Address{grad}, Address{mask},
+         Address{out}, Address{mask_grad}, &runtime.plan(height), &runtime.plan(width), depth, &runtime.plan(depth)},
         runtime);
   }
 
@@ -95,13 +96,13 @@ class Engine {
   }
 
   void bilinear(Index threads, int dtype, Index batch, Index channels_a, Index channels_b, Index positions,
-                Index classes, double eps, bool transposed, Raw a, Raw b, Raw weight, Raw grad, Raw out,
+                Index classes, double eps, bool sign_root, bool transposed, Raw a, Raw b, Raw weight, Raw grad, Raw out,
                 Raw inverse_norm, Raw a_grad, Raw b_grad, Raw weight_grad) const {
     require(batch > 0 && channels_a > 0 && channels_b > 0 && positions > 0 && (weight ? classes > 0 : classes == 0));
     Runtime runtime(parallel_for_, threads);
-    kernels_.bilinear({Dtype{dtype}, batch, channels_a, channels_b, positions, classes, eps, transposed, Address{a},
-                       Address{b}, Address{weight}, Address{grad}, Address{out}, Address{inverse_norm}, Address{a_grad},
-                       Address{b_grad}, Address{weight_grad}},
+    kernels_.bilinear({Dtype{dtype}, batch, channels_a, channels_b, positions, classes, eps, sign_root, transposed,
+                       Address{a}, Address{b}, Address{weight}, Address{grad}, Address{out}, Address{inverse_norm},
+                       Address{a_grad}, Address{b_grad}, Address{weight_grad}},
                       runtime);
   }
 

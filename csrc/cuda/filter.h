@@ -174,14 +174,19 @@ struct Mask {
 
 // The augmentations' turn; api.h names the arguments.
 struct Edit {
-  FREQDG_INLINE Complex mixed(int image, Complex own, Complex other) const {
+  FREQDG_INLINE bool is_low(const Lines& lines, int k, int w) const {
+    return k <= radius && min(w, lines.width - w) <= radius;
+  }
+
+  FREQDG_INLINE Complex mixed(const Lines& lines, int image, int k, int w, Complex own, Complex other) const {
+    if (!is_low(lines, k, w)) return own;
     const Polar mine = polar(own);
     return mine.direction * (mine.amplitude + weight[image] * (polar(other).amplitude - mine.amplitude));
   }
 
   FREQDG_INLINE Complex noisy(const Lines& lines, int image, int k, int w, Complex z) const {
     const Index at = Index{image} * lines.height * (lines.width / 2 + 1) + lines.in_half(k, w);
-    if (k <= radius && min(w, lines.width - w) <= radius) {
+    if (is_low(lines, k, w)) {
       const Polar own = polar(z);
       return own.direction *
              (own.amplitude * factor[at] + shift[at] * rough_reciprocal(1.0f * lines.height * lines.width));
@@ -232,7 +237,7 @@ struct Across {
           const int w = i >> shift, line = i & ((1 << shift) - 1);
           if (start + line >= lines.count) continue;
           Complex& z = tile.at_frequency(w, line);
-          z = others ? edit.mixed(run, z, tile.at_frequency(w, line + (1 << shift)))
+          z = others ? edit.mixed(lines, run, start + line, w, z, tile.at_frequency(w, line + (1 << shift)))
                      : edit.noisy(lines, run, start + line, w, z);
         }
       } else {

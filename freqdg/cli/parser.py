@@ -10,7 +10,7 @@ _DATA = "a folder, a CSV or JSON manifest, a Parquet file or hf:OWNER/NAME"
 
 class _Parser(argparse.ArgumentParser):
     def format_help(self) -> str:
-        if "--set" not in self._option_string_actions:
+        if "--recipe" not in self._option_string_actions:
             return super().format_help()
         from freqdg.cli.keys import listed_keys  # it loads timm
 
@@ -126,13 +126,32 @@ def build_parser() -> argparse.ArgumentParser:
     data = command("data", "datasets", "show the domains, classes and splits found, and what was ignored")
     data.add_argument("path", metavar="PATH", help=_DATA)
     check = command("check", "kernels", "compare each kernel with its reference on this machine, and time both")
-    for sub in (analyze, evaluate, predict, check):
+    export = command("export", "exporting", "write a run's model as a file that needs no freqdg, and check it")
+    export.add_argument("run", type=Path, metavar="RUN")
+    export.add_argument("--format", choices=("onnx", "pt2"), help="default: by --out's ending")
+    export.add_argument("--out", type=Path, required=True, metavar="FILE")
+
+    bench = command("bench", "benchmarks", "time an op at your shape, or a recipe's training step, beside PyTorch")
+    bench.add_argument("op", nargs="?", metavar="OP", help="such as spectral_filter, low_rank_project or AmplitudeMix")
+    bench.add_argument("--shape", nargs="+", type=int, metavar="N", help="of the op's first input")
+    bench.add_argument("--dtype", choices=("float32", "bfloat16", "float16", "complex64"), help="default: float32")
+    bench.add_argument("--recipe", metavar="NAME|FILE", help="time its training step instead")
+    bench.add_argument(
+        "--set",
+        nargs="+",
+        action="extend",
+        default=[],
+        metavar="KEY=VALUE",
+        help="the op's, such as dim=1 or rank=16; or the recipe's",
+    )
+    bench.add_argument("--no-compile", action="store_true", help="leave out torch.compile, which is slow to start")
+    for sub in (analyze, evaluate, predict, check, bench):
         _add_device(sub)
     for sub in (evaluate, data):
         _add_reading(sub)
-    for place in (evaluate, formats, data):
+    for place in (evaluate, formats, data, bench):
         place.add_argument("--json", action="store_true", help="print JSON")
-    for sub in (train, sweep, analyze, evaluate, predict):
+    for sub in (train, sweep, analyze, evaluate, predict, export):
         summary = "a module of yours that defines a method or registers a backbone"
         sub.add_argument("--import", dest="imports", action="append", metavar="MODULE", help=summary)
     return parser

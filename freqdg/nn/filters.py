@@ -1,11 +1,12 @@
 import math
-from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
 
 from freqdg.nn.resample import resample_grid, resample_tokens
 from freqdg.ops import adaptive_filter, low_rank_enhance, spectral_filter
+from freqdg.ops.masks import Axes, as_integers, as_pairs, checked_modes, half_spectrum, negative_axes
+from freqdg.symbolic import fx_leaf
 
 
 def _identity_(mask: Tensor) -> None:
@@ -14,46 +15,66 @@ def _identity_(mask: Tensor) -> None:
 
 
 class SpectralFilter(nn.Module):
-    """A learnable complex mask on the 2-D spectrum. It starts as the identity.
+    """A learnable mask on the spectrum of one to three axes. It starts as 1, which is the identity but for `modes`.
 
     Args:
-        size: the lengths of the two transformed axes. Other lengths get a resampled mask.
-        channels: None filters `[..., H, W]` with one mask. A number filters `[..., H, W, channels]` with one each.
-        channels_first: with `channels`, filter `[..., channels, H, W]` instead.
+        size: the lengths of the transformed axes. Other lengths get a resampled mask.
+        channels: None filters `[..., *size]` with one mask. A number filters `[..., *size, channels]` with one each.
+        channels_first: with `channels`, filter `[..., channels, *size]` instead.
+        dim: the transformed axes, where they are not those. The channels are still the last axis, or with
+            `channels_first` the one before these.
+        gain, modes: as in `freqdg.ops.spectral_filter`. A mask on the lowest modes serves every size as it is.
     """
 
     def __init__(
         self,
-        size: Sequence[int],
+        size: Axes,
         channels: int | None = None,
         channels_first: bool = False,
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
+        *,
+        dim: Axes | None = None,
+        gain: bool = False,
+        modes: Axes | None = None,
     ) -> None:
         super().__init__()
-        if not isinstance(size, Sequence) or len(size) != 2 or min(size) < 1:
-            raise ValueError(f"size is {size!r}; it must be two positive lengths")
-        self.size = (size[0], size[1])
-        shape, self.dim = [size[0], size[1] // 2 + 1], (-2, -1)
-        if channels is not None and channels_first:
-            shape.insert(0, channels)
-        elif channels is not None:
-            shape, self.dim = [*shape, channels], (-3, -2)
-        self.weight = nn.Parameter(torch.empty(*shape, 2, device=device, dtype=dtype))
+        self.size, self.channels, self.gain = as_integers("size", size), channels, gain
+        if min(self.size) < 1 or (channels is not None and channels < 1):
+            raise ValueError(f"size is {size!r} and channels {channels!r}; lengths must be positive")
+        self.modes = None if modes is None else checked_modes(modes, self.size)
+        self.leads, trails = channels is not None and channels_first, channels is not None and not channels_first
+        usual = tuple(range(-len(self.size) - trails, -trails))
+        self.dim = usual if dim is None else as_integers("dim", dim)
+        if len(self.dim) != len(self.size):
+            raise ValueError(f"dim is {dim!r} and size {size!r}; each axis must have one length")
+        self.is_laid_out = self.dim == usual  # the weight broadcasts as it is
+        own = [] if channels is None else [channels]
+        shape = [*own * self.leads, *(self.modes or half_spectrum(self.size)), *own * trails, *[2] * (not gain)]
+        self.weight = nn.Parameter(torch.empty(shape, device=device, dtype=dtype))
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
-        _identity_(self.weight)
+        nn.init.ones_(self.weight) if self.gain else _identity_(self.weight)
 
+    def _laid_out(self, mask: Tensor, x: Tensor, axes: tuple[int, ...]) -> Tensor:
+        places = [*axes] if self.channels is None else [min(axes) - 1, *axes] if self.leads else [*axes, -1]
+        if len(set(places)) < len(places) or min(places) < -x.ndim:
+            raise ValueError(f"x has shape {list(x.shape)}; dim {self.dim} leaves no axis for the channels")
+        padded = mask.reshape(*mask.shape[:-1], *[1] * (x.ndim - len(places)), 2)
+        return padded.movedim(list(range(len(places))), [place - 1 for place in places])
+
+    @fx_leaf
     def forward(self, x: Tensor) -> Tensor:
         if x.ndim < -self.dim[0]:
             raise ValueError(f"x has shape {list(x.shape)}; it must have at least {-self.dim[0]} dimensions")
-        size = (x.shape[self.dim[0]], x.shape[self.dim[1]])
-        mask = resample_grid(self.weight, self.weight.ndim - 1 + self.dim[0], self.size, size)
-        return spectral_filter(x, mask, self.dim)
+        axes, mask = negative_axes(x, self.dim), as_pairs(self.weight, self.gain)
+        if self.modes is None:
+            mask = resample_grid(mask, int(self.leads), self.size, [x.shape[axis] for axis in axes])
+        return spectral_filter(x, mask if self.is_laid_out else self._laid_out(mask, x, axes), axes, modes=self.modes)
 
     def extra_repr(self) -> str:
-        return f"size={self.size}, mask={list(self.weight.shape[:-1])}"
+        return f"size={self.size}, dim={self.dim}, weight={list(self.weight.shape)}"
 
 
 class LowRankEnhancement(nn.Module):
@@ -133,6 +154,7 @@ class AdaptiveFourierFilter(nn.Module):
         """The LFF alone."""
         return x if self.weight is None else spectral_filter(x, resample_tokens(self.weight, x.shape[-2]))
 
+    @fx_leaf
     def forward(self, x: Tensor, prefix: int = 0) -> Tensor:
         """The first `prefix` tokens, such as a class token, pass unchanged."""
         if x.ndim < 2 or x.shape[-1] != self.channels:

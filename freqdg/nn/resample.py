@@ -1,6 +1,7 @@
 """Carrying a learned mask to another signal size, as the same convolution: each tap keeps its offset."""
 
 import math
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -33,14 +34,16 @@ def _spectrum(mask: Tensor) -> Tensor:
     return torch.complex(*mask.to(working_dtype(mask.dtype)).unbind(-1))
 
 
-def resample_grid(mask: Tensor, axis: int, old: tuple[int, int], new: tuple[int, int]) -> Tensor:
-    """`mask` has the half spectrum of a signal of size `old` on `axis` and the next."""
-    if old == new:
+def resample_grid(mask: Tensor, axis: int, old: Sequence[int], new: Sequence[int]) -> Tensor:
+    """`mask` has the half spectrum of a signal of size `old`, from `axis` on."""
+    if tuple(old) == tuple(new):
         return mask
-    spectrum = hermitian_(_spectrum(mask).movedim((axis, axis + 1), (-2, -1)), old[1])
-    kernel = torch.fft.irfft2(spectrum, old).movedim((-2, -1), (axis, axis + 1))
-    kernel = _move_taps(_move_taps(kernel, axis, new[0]), axis + 1, new[1])
-    return torch.view_as_real(torch.fft.rfft2(kernel, dim=(axis, axis + 1)))
+    axes, last = tuple(range(axis, axis + len(old))), tuple(range(-len(old), 0))
+    spectrum = hermitian_(_spectrum(mask).movedim(axes, last), old[-1], len(old))
+    kernel = torch.fft.irfftn(spectrum, old, last).movedim(last, axes)
+    for along, length in zip(axes, new, strict=True):
+        kernel = _move_taps(kernel, along, length)
+    return torch.view_as_real(torch.fft.rfftn(kernel, dim=axes))
 
 
 def resample_tokens(mask: Tensor, tokens: int) -> Tensor:

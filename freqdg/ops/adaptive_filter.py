@@ -2,6 +2,8 @@
 
 import math
 from dataclasses import replace
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,11 +12,12 @@ from freqdg.ops import dispatch
 from freqdg.ops.checks import REAL, as_integer, check_matches, check_same_device, check_tensor
 from freqdg.ops.low_rank_project import plain as plain_projection
 from freqdg.ops.low_rank_project import projection_flops
-from freqdg.ops.record import Case, Layouts, Op
+from freqdg.ops.record import Case, Layouts, Op, Shapes
 from freqdg.ops.reference import in_working_dtype, working_dtype
 from freqdg.ops.registration import register
 from freqdg.ops.spectral_filter import filter_flops
 from freqdg.ops.spectral_filter import plain as plain_filter
+from freqdg.symbolic import fx_leaf
 
 
 def _describe_enhance(x: Tensor, down: Tensor, up: Tensor, rank: int, spectral: bool, prefix: int) -> Layouts:
@@ -56,6 +59,7 @@ def _prepared(x: Tensor, weights: dict[str, Tensor], rank: int, spectral: bool, 
     ]
 
 
+@fx_leaf
 def low_rank_enhance(x: Tensor, down: Tensor, up: Tensor, rank: int, spectral: bool = True, prefix: int = 0) -> Tensor:
     """`irfft2(SVD_rank(rfft2(x) @ down) @ up)` with orthonormal transforms, for `x` of `[..., tokens, channels]`.
 
@@ -68,6 +72,7 @@ def low_rank_enhance(x: Tensor, down: Tensor, up: Tensor, rank: int, spectral: b
     return out if x.ndim == 3 else out.view(x.shape)
 
 
+@fx_leaf
 def adaptive_filter(
     x: Tensor, down: Tensor, up: Tensor, mask: Tensor, rank: int, spectral: bool = True, prefix: int = 0
 ) -> Tensor:
@@ -94,19 +99,21 @@ def _plain(
 ) -> Tensor:
     """The paper's formula. A token mask shares the enhancement's transforms."""
     if prefix:
-        head, tokens = x.split([prefix, x.shape[1] - prefix], 1)
-        return torch.cat([head * (mask is not None), _plain(tokens, down, up, mask, rank=rank, spectral=spectral)], 1)
+        head, tokens = x.split([prefix, x.shape[-2] - prefix], -2)
+        return torch.cat([head * (mask is not None), _plain(tokens, down, up, mask, rank=rank, spectral=spectral)], -2)
     if spectral:
         spectrum = torch.fft.rfft2(x.to(down.dtype), norm="ortho")
         total = plain_projection(spectrum @ down.to(spectrum.dtype), rank) @ up.to(spectrum.dtype)
         if mask is not None and mask.ndim == 3:
             total, mask = total + spectrum * torch.view_as_complex(mask), None
-        out = torch.fft.irfft2(total, x.shape[1:], norm="ortho").to(x.dtype)
+        out = torch.fft.irfft2(total, x.shape[-2:], norm="ortho").to(x.dtype)
     else:
         out = plain_projection(x @ down.to(x.dtype), rank) @ up.to(x.dtype)
     if mask is None:
         return out
-    return out + plain_filter(x if mask.ndim == 3 else x.unflatten(1, (len(mask), -1)), mask, (1, 2)).reshape(x.shape)
+    if mask.ndim == 3:
+        return out + plain_filter(x, mask)
+    return out + plain_filter(x.unflatten(-2, (len(mask), -1)), mask, (-3, -2)).reshape(x.shape)
 
 
 def _enhance_flops(x: Tensor, down: Tensor, up: Tensor, rank: int, spectral: bool, prefix: int) -> tuple[float, float]:
@@ -132,6 +139,15 @@ def _condition(case: Case, tensors: list[Tensor], _: torch.Generator) -> list[Te
     return [x, down / math.sqrt(len(down)), up / math.sqrt(max(case.options["rank"], 1)), *mask]
 
 
+def _call_on(
+    shape: tuple[int, ...], width: int = 32, rank: int = 8, spectral: bool = True, prefix: int = 0, *, masked: bool
+) -> tuple[Shapes, dict[str, Any]]:
+    half = shape[-1] // 2 + 1
+    features, mask = half if spectral else shape[-1], (shape[-2] - prefix, half, 2)
+    shapes = shape, (features, width), (width, features), *[mask] * masked
+    return shapes, {"rank": rank, "spectral": spectral, "prefix": prefix}
+
+
 _ENHANCE = Op(
     name="low_rank_enhance",
     module="adaptive_filter",
@@ -147,6 +163,7 @@ _ENHANCE = Op(
     function=low_rank_enhance,
     plain=_plain,
     examples=((((16, 196, 384), (384, 32), (32, 384)), {"rank": 8, "spectral": False}),),
+    call_on=partial(_call_on, masked=False),
     condition=_condition,
     tolerances=(1e-4, 1e-3),
     follows_tf32=True,
@@ -164,6 +181,7 @@ _layer = register(
         lacks_last=False,
         function=adaptive_filter,
         examples=((((16, 197, 384), (193, 32), (32, 193), (196, 193, 2)), {"rank": 8, "prefix": 1}),),
-        note=lambda shapes: ", grid" * (len(shapes[3]) == 4),
+        call_on=partial(_call_on, masked=True),
+        note=lambda case: ", grid" * (len(case.shapes[3]) == 4),
     )
 )

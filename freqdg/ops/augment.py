@@ -15,15 +15,17 @@ from freqdg.ops.reference.spectrum import low_band
 from freqdg.ops.registration import register
 
 
-def _layouts(images: Tensor) -> Layouts:
+def _layouts(images: Tensor, radius: int) -> Layouts:
     check_tensor("images", images, REAL)
     if images.ndim != 4:
         raise ValueError(f"images has shape {list(images.shape)}; it must be [batch, channels, height, width]")
+    if not 0 <= radius <= max(images.shape[2:]):
+        raise ValueError(f"radius is {radius}; it must be between 0 and the longer side, {max(images.shape[2:])}")
     return [(images.shape, images.dtype)]
 
 
-def _describe_mix(images: Tensor, others: Tensor, partners: Tensor, weight: Tensor) -> Layouts:
-    layouts = _layouts(images)
+def _describe_mix(images: Tensor, others: Tensor, partners: Tensor, weight: Tensor, radius: int) -> Layouts:
+    layouts = _layouts(images, radius)
     check_matches("others", others, images.shape, images.dtype, images.device)
     check_matches("partners", partners, images.shape[:1], torch.int64, images.device)
     check_matches("weight", weight, images.shape[:1], working_dtype(images.dtype), images.device)
@@ -31,18 +33,23 @@ def _describe_mix(images: Tensor, others: Tensor, partners: Tensor, weight: Tens
 
 
 def _describe_noise(images: Tensor, factor: Tensor, shift: Tensor, radius: int) -> Layouts:
-    layouts = _layouts(images)
+    layouts = _layouts(images, radius)
     batch, _, height, width = images.shape
     for name, field in (("factor", factor), ("shift", shift)):
         check_matches(name, field, (batch, height, width // 2 + 1), working_dtype(images.dtype), images.device)
-    if not 0 <= radius <= max(height, width):
-        raise ValueError(f"radius is {radius}; it must be between 0 and the longer side, {max(height, width)}")
     return layouts
 
 
-def amplitude_mix(images: Tensor, others: Tensor, partners: Tensor, weight: Tensor) -> Tensor:
-    """Moves each image's amplitudes `weight` of the way to those of `others[partners % batch]`. A zero has phase 0."""
-    return _mix(images, others, partners, weight, dispatch.requested())
+def amplitude_mix(
+    images: Tensor, others: Tensor, partners: Tensor, weight: Tensor, radius: int | None = None
+) -> Tensor:
+    """Moves each image's amplitudes `weight` of the way to those of `others[partners % batch]`. A zero has phase 0.
+
+    With a `radius`, only those inside it move.
+    """
+    return _mix(
+        images, others, partners, weight, max(images.shape[-2:]) if radius is None else radius, dispatch.requested()
+    )
 
 
 def frequency_noise(images: Tensor, factor: Tensor, shift: Tensor, radius: int) -> Tensor:
@@ -64,10 +71,12 @@ def _images(real: Tensor, imaginary: Tensor, like: Tensor) -> Tensor:
     return torch.fft.irfft2(torch.complex(real, imaginary), like.shape[2:]).clamp_(0, 1).to(like.dtype)
 
 
-def _plain_mix(images: Tensor, others: Tensor, partners: Tensor, weight: Tensor) -> Tensor:
+def _plain_mix(images: Tensor, others: Tensor, partners: Tensor, weight: Tensor, radius: int | None = None) -> Tensor:
     real, imaginary, amplitude = _parts(images)
     theirs = amplitude if others is images else _parts(others)[2]
-    gain = torch.lerp(amplitude, theirs[partners], weight.view(-1, 1, 1, 1)).div_(amplitude)
+    share = weight.view(-1, 1, 1, 1)
+    share = share if radius is None else share * low_band(images.shape[2], images.shape[3], radius, images.device)
+    gain = torch.lerp(amplitude, theirs[partners], share).div_(amplitude)
     return _images(real * gain, imaginary * gain, images)
 
 
@@ -107,6 +116,7 @@ _mix = register(
         name="amplitude_mix",
         module="augment",
         inputs=("images", "others", "partners", "weight"),
+        options={"radius": int},
         describe=_describe_mix,
         flops=lambda images, *_: _flops(images, 3),
         has_backward=False,
@@ -115,6 +125,7 @@ _mix = register(
         examples=(((_IMAGES, _IMAGES, (8,), (8,)), {}),),
         dtypes={"partners": torch.int64, "weight": torch.float32},
         condition=_condition_mix,
+        stand_ins=lambda shapes: {"radius": shapes[0][-1] // 4},
     )
 )
 _noise = register(

@@ -12,9 +12,10 @@ from freqdg.ops.checks import REAL, check_matches, check_same_device, check_tens
 from freqdg.ops.record import Case, Layouts, Op
 from freqdg.ops.reference import in_working_dtype, working_dtype
 from freqdg.ops.registration import register
+from freqdg.symbolic import fx_leaf
 
 
-def _describe_pool(a: Tensor, b: Tensor, eps: float) -> Layouts:
+def _describe_pool(a: Tensor, b: Tensor, eps: float, sign_root: bool) -> Layouts:
     check_tensor("a", a, REAL)
     if a.ndim != 3 or b.ndim != 3:
         raise ValueError(f"a is {list(a.shape)} and b {list(b.shape)}; each must be [batch, channels, positions]")
@@ -22,8 +23,8 @@ def _describe_pool(a: Tensor, b: Tensor, eps: float) -> Layouts:
     return [((a.shape[0], a.shape[1] * b.shape[1]), a.dtype), ((a.shape[0],), working_dtype(a.dtype))]
 
 
-def _describe_classify(a: Tensor, b: Tensor, weight: Tensor, eps: float) -> Layouts:
-    ((batch, features), _), (norm_shape, dtype) = _describe_pool(a, b, eps)
+def _describe_classify(a: Tensor, b: Tensor, weight: Tensor, eps: float, sign_root: bool) -> Layouts:
+    ((batch, features), _), (norm_shape, dtype) = _describe_pool(a, b, eps, sign_root)
     check_tensor("weight", weight, REAL, least_dims=2)
     check_matches("weight", weight, (weight.shape[0], features), dtype, a.device)
     return [((batch, weight.shape[0]), dtype), (norm_shape, dtype)]
@@ -48,13 +49,14 @@ def _flattened(a: Tensor, b: Tensor, eps: float) -> tuple[Tensor, Tensor]:
     return a.reshape(a.shape[0], a.shape[1], positions), b.reshape(b.shape[0], b.shape[1], positions)
 
 
-def bilinear_pool(a: Tensor, b: Tensor, eps: float = 1e-6) -> Tensor:
+@fx_leaf
+def bilinear_pool(a: Tensor, b: Tensor, eps: float = 1e-6, sign_root: bool = False) -> Tensor:
     """The normalised bilinear feature `z`, `[B, Ca * Cb]`, of `a`, `[B, Ca, *spatial]`, and `b`, `[B, Cb, *spatial]`.
 
     With P positions: `m = flatten(a b^T / P)`, `y = m / sqrt(|m| + eps)` and `z = y / |y|`.
-    Where `m` is all zero, `z` is zero and passes no gradient.
+    With `sign_root`, `y = sign(m) sqrt(|m| + eps)`. Where `m` is all zero, `z` is zero and passes no gradient.
     """
-    return _pool(*_flattened(a, b, eps), eps, dispatch.requested())[0]
+    return _pool(*_flattened(a, b, eps), eps, bool(sign_root), dispatch.requested())[0]
 
 
 def _has_small_feature(a: Tensor, b: Tensor) -> bool:
@@ -63,8 +65,11 @@ def _has_small_feature(a: Tensor, b: Tensor) -> bool:
     return a.is_cpu and a.dtype == torch.float32 and small and not torch.is_autocast_enabled("cpu")
 
 
-def bilinear_classify(a: Tensor, b: Tensor, weight: Tensor, bias: Tensor | None = None, eps: float = 1e-6) -> Tensor:
-    """`linear(bilinear_pool(a, b, eps), weight, bias)`, in `a`'s dtype, without storing a large feature."""
+@fx_leaf
+def bilinear_classify(
+    a: Tensor, b: Tensor, weight: Tensor, bias: Tensor | None = None, eps: float = 1e-6, sign_root: bool = False
+) -> Tensor:
+    """`linear(bilinear_pool(a, b, ...), weight, bias)`, in `a`'s dtype, without storing a large feature."""
     a, b = _flattened(a, b, eps)
     check_tensor("weight", weight, REAL)
     check_same_device("weight", weight, "a", a)
@@ -80,16 +85,19 @@ def bilinear_classify(a: Tensor, b: Tensor, weight: Tensor, bias: Tensor | None 
             raise ValueError(f"bias has shape {list(bias.shape)}; it must be [{weight.shape[0]}], one per class")
     backend = dispatch.requested()
     if backend == "auto" and _has_small_feature(a, b):
-        feature, bias = _pool(a, b, eps, backend)[0], None if bias is None else in_working_dtype(bias, a)
+        feature, bias = (
+            _pool(a, b, eps, bool(sign_root), backend)[0],
+            None if bias is None else in_working_dtype(bias, a),
+        )
         return F.linear(feature, in_working_dtype(weight, a), bias)
-    logits = _classify(a, b, in_working_dtype(weight, a), eps, backend)[0]
+    logits = _classify(a, b, in_working_dtype(weight, a), eps, bool(sign_root), backend)[0]
     # The backward reads the op's own logits, so callers get a copy that they may change in place.
     return logits.to(a.dtype, copy=True) if bias is None else (logits + bias).to(a.dtype)
 
 
-def _plain_pool(a: Tensor, b: Tensor, eps: float = 1e-6) -> Tensor:
+def _plain_pool(a: Tensor, b: Tensor, eps: float = 1e-6, sign_root: bool = False) -> Tensor:
     m = (a.flatten(2) / a[0, 0].numel() @ b.flatten(2).mT).flatten(1)
-    return F.normalize(m * (m.abs() + eps).rsqrt())
+    return F.normalize(m.sign() * (m.abs() + eps).sqrt() if sign_root else m * (m.abs() + eps).rsqrt())
 
 
 def _flops(a: Tensor, b: Tensor, classes: int) -> tuple[float, float]:
@@ -106,16 +114,18 @@ _POOL = Op(
     name="bilinear_pool",
     module="bilinear",
     inputs=("a", "b"),
-    options={"eps": float},
+    options={"eps": float, "sign_root": bool},
     outputs=("out", "inverse_norm"),
     kept=("out", "inverse_norm"),
     describe=_describe_pool,
-    flops=lambda a, b, _: _flops(a, b, 0),
+    flops=lambda a, b, *_: _flops(a, b, 0),
     lacks_last=True,
     native_cuda=False,
     function=bilinear_pool,
     plain=_plain_pool,
     examples=((((16, 256, 7, 7),) * 2, {}),),
+    call_on=lambda shape, eps=1e-6, sign_root=False: ((shape, shape), {"eps": eps, "sign_root": sign_root}),
+    deciding=("sign_root",),
     condition=_condition,
     follows_tf32=True,
     # The normalisation can cancel a lone channel, and its gradient is then nothing but rounding error.
@@ -130,11 +140,15 @@ _classify = register(
         inputs=("a", "b", "weight"),
         shared=("weight",),
         describe=_describe_classify,
-        flops=lambda a, b, weight, _: _flops(a, b, weight.shape[0]),
+        flops=lambda a, b, weight, *_: _flops(a, b, weight.shape[0]),
         lacks_last=False,
         function=bilinear_classify,
-        plain=lambda a, b, weight, eps=1e-6: F.linear(_plain_pool(a, b, eps), weight.to(a.dtype)),
+        plain=lambda a, b, weight, **options: F.linear(_plain_pool(a, b, **options), weight.to(a.dtype)),
         examples=((((16, 256, 7, 7), (16, 256, 7, 7), (7, 256 * 256)), {}),),
-        note=lambda shapes: f", {shapes[2][0]} classes",
+        call_on=lambda shape, classes=7, eps=1e-6, sign_root=False: (
+            (shape, shape, (classes, shape[1] ** 2)),
+            {"eps": eps, "sign_root": sign_root},
+        ),
+        note=lambda case: f", {case.shapes[2][0]} classes",
     )
 )

@@ -6,8 +6,10 @@ from torch import Tensor
 from freqdg.ops.checks import REAL, check_tensor
 from freqdg.ops.reference import in_working_dtype
 from freqdg.ops.spectral_filter import spectral_filter
+from freqdg.symbolic import fx_leaf
 
 
+@fx_leaf
 def frequency_split(images: Tensor, radius: float) -> tuple[Tensor, Tensor]:
     """`(low, high)` of `images`, `[..., height, width]`.
 

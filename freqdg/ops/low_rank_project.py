@@ -11,6 +11,7 @@ from freqdg.ops import dispatch
 from freqdg.ops.checks import COMPLEX, REAL, as_integer, check_tensor
 from freqdg.ops.record import Case, Layouts, Op
 from freqdg.ops.registration import register
+from freqdg.symbolic import fx_leaf
 
 
 def _describe(x: Tensor, rank: int) -> Layouts:
@@ -21,6 +22,7 @@ def _describe(x: Tensor, rank: int) -> Layouts:
     return [(x.shape, x.dtype), ((batch, n, n), wide_dtype(x)), ((batch, n), torch.float64)]
 
 
+@fx_leaf
 def low_rank_project(x: Tensor, rank: int) -> Tensor:
     """The best rank-`rank` approximation of each matrix in `x`, `[..., m, n]`, real or complex.
 
@@ -76,6 +78,7 @@ _op = register(
         function=low_rank_project,
         plain=plain,
         examples=((((16, 196, 32),), {"rank": 8}),),
+        call_on=lambda shape, rank=8: ((shape,), {"rank": rank}),
         takes_complex=True,
         condition=_condition,
         tolerances=(1e-4, 1e-3),

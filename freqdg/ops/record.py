@@ -42,6 +42,8 @@ class Op:
     function: Callable[..., Tensor]
     plain: Callable[..., Tensor]  # the same in plain PyTorch, as one would write it: the route to beat
     examples: tuple[tuple[Shapes, dict[str, Any]], ...]  # what `freqdg check` runs
+    # For `freqdg bench`: from the first input's shape and some keywords, a call's shapes and options.
+    call_on: Callable[..., tuple[Shapes, dict[str, Any]]] | None = None
     takes_complex: bool = False
     dtypes: Mapping[str, torch.dtype] = field(default_factory=dict)  # of batched inputs that do not follow the data's
     # Turns normal random inputs into ones on which the tolerances are promised.
@@ -50,7 +52,7 @@ class Op:
     follows_tf32: bool = False  # on a GPU it takes TF32 products where torch allows them
     least_norm: Callable[[Shapes], float] = lambda _: 1e-300  # errors are relative to a result's norm, or to this
     has_signed_path: Callable[[Shapes], bool] = lambda _: False  # negative inputs take other code
-    note: Callable[[Shapes], str] = lambda _: ""  # for a label: what the first shape leaves open
+    note: Callable[["Case"], str] = lambda _: ""  # for a label: what the first shape leaves open
 
     # A probe repeats a registered call with the options that decide its code, and these in place of the others.
     deciding: tuple[str, ...] = ()
@@ -107,7 +109,7 @@ class Case:
 
     @property
     def label(self) -> str:
-        return f"{self.op} {list(self.shapes[0])}{self.record.note(self.shapes)}{self.deciding}"
+        return f"{self.op} {list(self.shapes[0])}{self.record.note(self)}{self.deciding}"
 
     def with_batch(self, batch: int) -> "Case":
         pairs = zip(self.record.inputs, self.shapes, strict=True)

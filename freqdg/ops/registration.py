@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from freqdg.errors import BackendError
-from freqdg.ops import dispatch, flops
+from freqdg.ops import dispatch, flops, portable
 from freqdg.ops.calling import Operator, with_autograd
 from freqdg.ops.checks import check_matches
 from freqdg.ops.record import OPS, Op
@@ -252,7 +252,22 @@ def _register_with_backward(op: Op) -> Callable[..., Any]:
     return call
 
 
+def _is_exporting() -> bool:
+    """Some supported versions of `torch.compiler.is_exporting` say yes under `torch.compile` too."""
+    return torch.compiler._is_exporting_flag
+
+
 def register(op: Op) -> Callable[..., Any]:
     """Returns a function that calls the forward op: (*inputs, *options, backend) -> outputs."""
     OPS[op.name] = op
-    return _register_with_backward(op) if op.has_backward else _register_without_backward(op)
+    if not op.has_backward:
+        return _register_without_backward(op)
+    registered = _register_with_backward(op)
+
+    def call(*arguments: Any) -> Any:
+        if not _is_exporting() or arguments[-1] in ("native", "triton"):
+            return registered(*arguments)
+        op.describe(*arguments[:-1])
+        return _as_result([getattr(portable, op.name)(*arguments[:-1]), *[None] * (len(op.outputs) - 1)])
+
+    return call

@@ -1,4 +1,4 @@
-"""Batched augmentations that run on the images' own device. Images are floating point, in [0, 1]."""
+"""Batched augmentations that run on the images' own device. They return the kind of image that they get."""
 
 from freqdg.transforms.frequency import AmplitudeMix, FrequencyNoise
 from freqdg.transforms.standard import StandardAugmentation

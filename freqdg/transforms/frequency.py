@@ -1,20 +1,17 @@
-"""Augmentations of the spectrum, for `[B, C, H, W]` or one `[C, H, W]`. Both come before normalisation."""
+"""Augmentations of the spectrum. Both come before normalisation."""
 
 import math
+from collections.abc import Sequence
+from typing import Any
 
 import torch
-from torch import Tensor, nn
+import torch.nn.functional as F
+from torch import Tensor
 
 from freqdg.ops.augment import amplitude_mix, frequency_noise
-from freqdg.ops.checks import REAL, check_matches, check_tensor
+from freqdg.ops.checks import check_matches
 from freqdg.ops.reference import working_dtype
-
-
-def as_batch(images: Tensor) -> Tensor:
-    check_tensor("images", images, REAL)
-    if images.ndim not in (3, 4) or images.numel() == 0:
-        raise ValueError(f"images has shape {list(images.shape)}; it must be [B, C, H, W] or [C, H, W], and not empty")
-    return images.reshape(-1, *images.shape[-3:])
+from freqdg.transforms.images import Transform, as_batch, is_image
 
 
 def draw_partners(images: Tensor) -> Tensor:
@@ -44,38 +41,74 @@ def draw_noise(images: Tensor, radius: int) -> tuple[Tensor, Tensor]:
     return factor.to(dtype), shift
 
 
-class AmplitudeMix(nn.Module):
-    """Blends each image's amplitude spectrum with a partner's by a weight from U(0, alpha), and keeps its phase.
+class AmplitudeMix(Transform):
+    """Blends each image's amplitude spectrum with a partner's, and keeps its phase.
 
-    Partners are `others`, one per image, or else other images of the batch.
+    Partners are the second argument's images, one for each. Otherwise they are drawn from `partners`, or else from the
+    batch itself.
+
+    Args:
+        alpha: the partner's weight is drawn from U(0, alpha), or from U(low, high) for a pair.
+        window: mix only the frequencies up to this fraction of the shorter side. With `alpha=(1, 1)` it is the beta of
+            Fourier domain adaptation (Yang and Soatto, CVPR 2020).
+        partners: a data set of images, or of (image, label). They are resized to fit.
     """
 
-    def __init__(self, alpha: float = 1.0) -> None:
+    def __init__(self, alpha: float | Sequence[float] = 1.0, window: float | None = None, partners: Any = None) -> None:
         super().__init__()
-        if not 0 <= alpha <= 1:
-            raise ValueError(f"alpha is {alpha!r}; it must be between 0 and 1")
-        self.alpha = alpha
+        self.alpha, self.window, self.partners = alpha, window, partners
+        if len(self.bounds) != 2 or not 0 <= self.bounds[0] <= self.bounds[1] <= 1:
+            raise ValueError(f"alpha is {alpha!r}; it must be between 0 and 1, or a rising pair of such numbers")
+        if window is not None and not 0 <= window <= 0.5:
+            raise ValueError(f"window is {window!r}; it must be between 0 and 0.5")
+        if partners is not None and not len(partners):
+            raise ValueError("partners is empty; it must hold images")
 
-    def forward(self, images: Tensor, others: Tensor | None = None) -> Tensor:
-        batch = as_batch(images)
+    @property
+    def bounds(self) -> Sequence[float]:
+        return self.alpha if isinstance(self.alpha, Sequence) else (0, self.alpha)
+
+    def _drawn(self, batch: Tensor) -> Tensor:
+        def fitted(item: Any) -> Tensor:
+            image = as_batch(item[0] if isinstance(item, (tuple, list)) else item, "a partner")[0].to(batch.device)
+            if len(image) > 1 or image.shape[1] not in (1, batch.shape[1]):
+                raise ValueError(f"a partner is {list(image.shape)}; it must be one image of {batch.shape[1]} channels")
+            if image.shape[2:] != batch.shape[2:]:
+                image = F.interpolate(image.float(), batch.shape[2:], mode="bilinear", antialias=True)
+            return image.expand(1, *batch.shape[1:]).to(batch.dtype)
+
+        return torch.cat([fitted(self.partners[i]) for i in torch.randint(len(self.partners), (len(batch),)).tolist()])
+
+    def apply_to(self, batch: Tensor, others: Tensor | None = None) -> Tensor:
+        others = self._drawn(batch) if others is None and self.partners is not None else others
         if others is None and len(batch) == 1:
             raise ValueError(
-                f"images has shape {list(images.shape)}: one image has no partner, so pass one as `others`"
+                f"images has shape {list(batch.shape[1:])}: one image has no partner, so pass one as `others`, or give "
+                "the transform `partners`"
             )
-        weight = self.alpha * torch.rand(len(batch), device=images.device, dtype=torch.float32)
+        low, high = self.bounds
+        weight = torch.rand(len(batch), device=batch.device, dtype=torch.float32).mul_(high - low).add_(low)
+        partners = draw_partners(batch) if others is None else torch.arange(len(batch), device=batch.device)
+        radius = None if self.window is None else int(min(batch.shape[2:]) * self.window)
+        return amplitude_mix(
+            batch, batch if others is None else others, partners, weight.to(working_dtype(batch.dtype)), radius
+        )
+
+    def forward(self, images: Any, *labels: Any, others: Any = None) -> Any:
+        if others is None and len(labels) == 1 and (labels[0] is None or is_image(labels[0])):
+            others, labels = labels[0], ()
         if others is None:
-            others, partners = batch, draw_partners(batch)
-        else:
-            check_tensor("others", others, REAL)
-            check_matches("others", others, images.shape, images.dtype, images.device)
-            others, partners = others.reshape(batch.shape), torch.arange(len(batch), device=images.device)
-        return amplitude_mix(batch, others, partners, weight.to(working_dtype(images.dtype))).view(images.shape)
+            return super().forward(images, *labels)
+        (batch, restore), theirs = as_batch(images), as_batch(others, "others")[0]
+        check_matches("others", theirs, batch.shape, batch.dtype, batch.device)
+        mixed = restore(self.apply_to(batch, theirs))
+        return (mixed, *labels) if labels else mixed
 
     def extra_repr(self) -> str:
-        return f"alpha={self.alpha}"
+        return f"alpha={self.alpha}, window={self.window}"
 
 
-class FrequencyNoise(nn.Module):
+class FrequencyNoise(Transform):
     """FFDI's augmentation: noise on the amplitude inside `radius` and on the phase outside it, shared by the channels.
 
     Args:
@@ -89,13 +122,12 @@ class FrequencyNoise(nn.Module):
             raise ValueError(f"radius is {radius!r} and p {p!r}; radius must be 0 or more, and p between 0 and 1")
         self.radius, self.p = radius, p
 
-    def forward(self, images: Tensor) -> Tensor:
-        batch = as_batch(images)
+    def apply_to(self, batch: Tensor) -> Tensor:
         radius = int(min(self.radius, max(batch.shape[2:])))
         noisy = frequency_noise(batch, *draw_noise(batch, radius), radius)
         if self.p < 1:
-            noisy = torch.where(torch.rand(len(batch), 1, 1, 1, device=images.device) < self.p, noisy, batch)
-        return noisy.view(images.shape)
+            noisy = torch.where(torch.rand(len(batch), 1, 1, 1, device=batch.device) < self.p, noisy, batch)
+        return noisy
 
     def extra_repr(self) -> str:
         return f"radius={self.radius}, p={self.p}"

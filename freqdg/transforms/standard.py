@@ -2,22 +2,23 @@ import math
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
 from freqdg.ops.reference import working_dtype
 from freqdg.ops.reference.augment import clipped_
-from freqdg.transforms.frequency import as_batch
+from freqdg.transforms.images import Transform
 
 _RGB_TO_YIQ = torch.tensor([[0.299, 0.587, 0.114], [0.596, -0.274, -0.322], [0.211, -0.523, 0.312]])
 
 
-class StandardAugmentation(nn.Module):
-    """Random resized crop, horizontal flip and colour jitter, drawn per image, for `[B, 3, H, W]` or `[3, H, W]`.
+class StandardAugmentation(Transform):
+    """Random resized crop, horizontal flip and colour jitter, drawn per image, for RGB.
 
     Crop and flip are one resampling. Brightness, contrast, saturation and hue (a turn of the chroma plane) are one
     affine map of the colours, clipped once: to [0, 1], widened to hold the image.
     """
 
+    moves = True
     to_yiq: Tensor
     to_rgb: Tensor
 
@@ -27,14 +28,13 @@ class StandardAugmentation(nn.Module):
         self.register_buffer("to_yiq", _RGB_TO_YIQ.clone(), persistent=False)
         self.register_buffer("to_rgb", _RGB_TO_YIQ.inverse(), persistent=False)
 
-    def forward(self, images: Tensor) -> Tensor:
-        batch = as_batch(images)
+    def apply_to(self, batch: Tensor) -> Tensor:
         if batch.shape[1] != 3:
-            raise ValueError(f"images has shape {list(images.shape)}; it must have 3 channels, for red, green and blue")
-        draws = torch.rand(9, len(batch), device=images.device, dtype=torch.float32) * 2 - 1
-        draws = draws.to(dtype := working_dtype(images.dtype))
+            raise ValueError(f"images has shape {list(batch.shape)}; it must have 3 channels, for red, green and blue")
+        draws = torch.rand(9, len(batch), device=batch.device, dtype=torch.float32) * 2 - 1
+        draws = draws.to(dtype := working_dtype(batch.dtype))
         changed = self._recolour(self._crop(batch.to(dtype), *draws[:5]), *draws[5:] * self.jitter)
-        return clipped_(changed, batch).to(images.dtype).view(images.shape)
+        return clipped_(changed, batch).to(batch.dtype)
 
     def _crop(self, images: Tensor, size: Tensor, shape: Tensor, x: Tensor, y: Tensor, side: Tensor) -> Tensor:
         area = 1 - (1 - self.least_area) * (size + 1) / 2

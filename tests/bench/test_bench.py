@@ -6,9 +6,11 @@ from functools import partial
 import pytest
 import torch
 
-from bench import cases, document, fresh, ops, steps, transforms
-from bench.measure import peak_mib, tensor_peak_mib
-from bench.peers import ArrayEigh
+from bench import cases, document, fresh
+from freqdg.benchmark import ops, steps, transforms
+from freqdg.benchmark.measure import peak_mib, tensor_peak_mib
+from freqdg.benchmark.peers import ArrayEigh
+from freqdg.errors import BackendError
 from freqdg.nn import AdaptiveFourierFilter
 from freqdg.ops.native import spectral_filter
 from freqdg.ops.record import OPS
@@ -25,7 +27,16 @@ def no_timing(monkeypatch):
 
 @linux
 @pytest.mark.parametrize(
-    "case", [cases.images(2, 9), cases.projection(2, 8), cases.layer(2, 70, 40, 1), cases.classify(2, 8)], ids=str
+    "case",
+    [
+        cases.images(2, 9),
+        cases.filter_on(2, 6, 8, dim=1),
+        cases.filter_on(2, 3, 4, 5, dim=(1, 2, 3)),
+        cases.projection(2, 8),
+        cases.layer(2, 70, 40, 1),
+        cases.classify(2, 8),
+    ],
+    ids=str,
 )
 def test_every_peer_computes_the_same_thing(case, monkeypatch):
     monkeypatch.setattr(torch, "compile", lambda function, **_: function)
@@ -53,7 +64,7 @@ def test_either_wrong_band_of_a_split_stops_the_run(monkeypatch, band):
         return tuple(bands)
 
     monkeypatch.setattr(transforms, "frequency_split", wrong)
-    with pytest.raises(SystemExit, match="is wrong"):
+    with pytest.raises(BackendError, match="is wrong"):
         transforms.measure_transform("frequency_split", CPU, (3, 1, 64, 64), thorough=False)
 
 
@@ -83,7 +94,7 @@ def test_the_array_eigensolver_peer_has_the_right_gradient():
 
 def test_a_wrong_result_is_never_timed(monkeypatch):
     monkeypatch.setattr(spectral_filter, "forward", lambda x, mask: x.clone())
-    with pytest.raises(SystemExit, match="freqdg is wrong"):
+    with pytest.raises(BackendError, match="freqdg is wrong"):
         ops.measure_case(cases.grid(2, 8), CPU, thorough=False)
 
 

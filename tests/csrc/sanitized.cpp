@@ -36,7 +36,7 @@ void filter_and_augment(Index batch, Index groups, Index height, Index width) {
   constexpr Dtype kType = Dtype::kFloat32;
   run(spectral_filter, {kType, batch, groups, height, width, x, nullptr, mask, array(size), nullptr});
   run(spectral_filter, {kType, batch, groups, height, width, x, x, mask, array(size), array(2 * groups * half)});
-  run(augment, {kType, batch, groups, height, width, 0, x, x, array<Index>(batch), array(batch), nullptr, nullptr, ends,
+  run(augment, {kType, batch, groups, height, width, 9, x, x, array<Index>(batch), array(batch), nullptr, nullptr, ends,
                 array(size)});
   run(augment, {kType, batch, groups, height, width, 2, x, nullptr, nullptr, nullptr, field, field, ends, array(size)});
 }

@@ -63,6 +63,17 @@ def test_noise_on_the_cut(device):
     augment.assert_keeps_amplitudes_on_the_cut(device)
 
 
+def test_mixing_inside_a_window(device):
+    augment.assert_mixes_inside_a_window(device, (21, 18), 3)
+
+
+@pytest.mark.parametrize(("mask", "dim"), [((2, 3, 4, 4, 2), (2, 3, 4)), ((3, 4, 4, 2), -1)])
+def test_volumes_and_sequences(device, mask, dim):
+    assert_matches(
+        spectral_filter, oracles.spectral_filter, [torch.randn(2, 2, 3, 4, 6), torch.randn(mask)], device, dim=dim
+    )
+
+
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("spectral", [True, False])
 def test_the_layer_and_the_enhancement_alone(device, dtype, spectral):

@@ -5,10 +5,11 @@ import pytest
 import safetensors.torch
 import timm
 import torch
+import torch.nn.functional as F
 
 import freqdg
 from freqdg.errors import UserError
-from freqdg.models.gfnet import GFNet
+from freqdg.models.gfnet import GFNet, HierarchicalGFNet
 from freqdg.models.weights import load_weights
 from freqdg.nn import AdaptiveFourierFilter
 from tests import oracles
@@ -62,6 +63,11 @@ def test_filters_are_refused_twice_or_in_an_unknown_model():
         ("famlp_s", 21),
         ("famlp_gf_s", 25),
         ("famlp_gf_b", 43),
+        ("famlp_gf_ti", 7),
+        ("famlp_gf_xs", 16),
+        ("famlp_gf_h_ti", 15),
+        ("famlp_gf_h_s", 32),
+        ("famlp_gf_h_b", 54),
         ("ffdi_resnet18", 18),
         ("ffdi_resnet50", 128),
     ],
@@ -126,3 +132,33 @@ def test_a_gfnet_checkpoint_loads_and_is_resampled(tmp_path):
     grid = x.view(2, 4, 4, 16)  # a periodic input cannot tell the two sizes apart
     assert error(larger.blocks[0].filter(grid.repeat(1, 2, 2, 1))[:, :4, :4], block.filter(grid)) < 1e-5
     assert larger(torch.randn(1, 3, 128, 128)).shape == (1, 7)
+
+
+def test_a_hierarchical_gfnet_checkpoint_loads_under_its_public_names(tmp_path):
+    state = {"pos_embed": torch.randn(1, 16, 8), "norm.weight": torch.rand(16), "norm.bias": torch.randn(16)}
+    for stage, (side, wide, before) in enumerate([(4, 8, (3, 4, 4)), (2, 16, (8, 2, 2))]):
+        shapes = {f"patch_embed.{stage}.proj.weight": (wide, *before), f"patch_embed.{stage}.proj.bias": (wide,)}
+        own = {"filter.complex_weight": (side, side // 2 + 1, wide, 2), "mlp.fc1.bias": (4 * wide,)}
+        own |= {"mlp.fc1.weight": (4 * wide, wide), "mlp.fc2.weight": (wide, 4 * wide)}
+        own |= dict.fromkeys(
+            ("gamma", "mlp.fc2.bias", "norm1.weight", "norm1.bias", "norm2.weight", "norm2.bias"), (wide,)
+        )
+        shapes |= {f"blocks.{stage}.0.{name}": shape for name, shape in own.items()}
+        state |= {name: torch.randn(shape) / 3 for name, shape in shapes.items()}
+    torch.save({"model": state}, tmp_path / "h.pth")
+    model, larger = (HierarchicalGFNet(7, size, 8, (1, 1), 1e-3) for size in (16, 32))
+    load_weights(model, tmp_path / "h.pth"), load_weights(larger, tmp_path / "h.pth")
+
+    def layer(name):
+        return state[f"{name}.weight"], state[f"{name}.bias"]
+
+    x = images = torch.randn(2, 3, 16, 16)
+    for stage, stride in enumerate((4, 2)):
+        at, x = f"blocks.{stage}.0", F.conv2d(x, *layer(f"patch_embed.{stage}.proj"), stride).permute(0, 2, 3, 1)
+        x = x if stage else x + state["pos_embed"].view(4, 4, 8)
+        y = F.layer_norm(x, x.shape[3:], *layer(f"{at}.norm1"), 1e-6)
+        y = oracles.spectral_filter(y, state[f"{at}.filter.complex_weight"], (1, 2))
+        y = F.linear(F.layer_norm(y, x.shape[3:], *layer(f"{at}.norm2"), 1e-6), *layer(f"{at}.mlp.fc1"))
+        x = (x + state[f"{at}.gamma"] * F.linear(F.gelu(y), *layer(f"{at}.mlp.fc2"))).permute(0, 3, 1, 2)
+    assert error(model.forward_features(images), F.layer_norm(x.flatten(2).mT, [16], *layer("norm"), 1e-6)) < 1e-5
+    assert larger(torch.randn(1, 3, 32, 32)).shape == (1, 7)

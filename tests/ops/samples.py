@@ -17,10 +17,14 @@ class Sample:
     options: dict = field(default_factory=dict)
 
     def __call__(self, *inputs):
-        return getattr(ops, self.name)(*inputs, **self.options)
+        return getattr(ops, self.function)(*inputs, **self.options)
+
+    @property
+    def function(self):
+        return "spectral_filter" if self.name == "volume_filter" else self.name
 
     def oracle(self, *inputs):
-        return getattr(oracles, self.name)(*inputs, **self.options)
+        return getattr(oracles, self.function)(*inputs, **self.options)
 
     def inputs(self, batch=3, device="cpu", double=False):
         return [(oracles.wide(x) if double else x).to(device).requires_grad_() for x in self.make(batch)]
@@ -45,6 +49,9 @@ SAMPLES = {
     "plane": Sample("spectral_filter", lambda n: [torch.randn(n, 5, 6), torch.randn(5, 4, 2)], 1),
     "grid": Sample(
         "spectral_filter", lambda n: [torch.randn(n, 3, 4, 8), torch.randn(3, 3, 8, 2)], 1, {"dim": (-3, -2)}
+    ),
+    "volume": Sample(
+        "volume_filter", lambda n: [torch.randn(n, 3, 2, 4), torch.randn(3, 2, 3, 2)], 1, {"dim": (-3, -2, -1)}
     ),
     "low_rank_real": Sample("low_rank_project", lambda n: [oracles.with_gap(n, 6, 4, 2)], 1, {"rank": 2}),
     "low_rank_complex": Sample(

@@ -156,3 +156,13 @@ def assert_keeps_amplitudes_on_the_cut(device):
 
 def test_noise_on_the_phase_keeps_amplitudes_on_the_cut(target):
     assert_keeps_amplitudes_on_the_cut(target.device)
+
+
+def assert_mixes_inside_a_window(device, size, radius):
+    inputs = [torch.rand(3, 2, *size), torch.rand(3, 2, *size), torch.tensor([2, 0, 1]), torch.tensor([1, 0.5, 0.2])]
+    assert error(run("amplitude_mix", [*inputs, radius], device), exact("amplitude_mix", [*inputs, radius])) < 1e-5
+
+
+@pytest.mark.parametrize(("size", "radius"), [((12, 10), 0), ((21, 18), 3), ((40, 9), 9)])
+def test_mixing_inside_a_window(target, size, radius):
+    assert_mixes_inside_a_window(target.device, size, radius)

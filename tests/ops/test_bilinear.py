@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import freqdg
-from bench.measure import peak_mib
+from freqdg.benchmark.measure import peak_mib
 from freqdg.ops import bilinear_classify, bilinear_pool
 from tests import oracles
 from tests.oracles import DTYPES, assert_matches, error
@@ -209,3 +209,15 @@ A, WEIGHT = torch.ones(2, 3, 4), torch.ones(5, 9)
 def test_bad_arguments_are_named(arguments, kind, message):
     with pytest.raises(kind, match=message):
         bilinear_classify(*arguments)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("signed", [False, True])
+def test_the_sign_root_with_dead_channels_and_an_eps_that_shows(target, dtype, signed):
+    a, b = (torch.randn(2, channels, 33) if signed else torch.rand(2, channels, 33) for channels in (9, 12))
+    a[:, 3] = 0
+    pair, options = [a.to(dtype), b.to(dtype)], {"eps": 0.05, "sign_root": True}
+    oracles.assert_matches(bilinear_pool, oracles.bilinear_pool, pair, target.device, **options)
+    oracles.assert_matches(
+        bilinear_classify, oracles.bilinear_classify, [*pair, torch.randn(3, 108)], target.device, **options
+    )

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import freqdg
-from bench.measure import tensor_peak_mib
+from freqdg.benchmark.measure import tensor_peak_mib
 from freqdg.nn import SpectralFilter
 from freqdg.ops import bilinear_classify, bilinear_pool, dispatch, low_rank_project, spectral_filter
 from freqdg.ops.reference import pieces

@@ -115,7 +115,7 @@ def test_direct_calls_cannot_reach_a_kernel_with_a_bad_size():
             matrices, matrices, torch.ones(2, 3, 3), torch.ones(2, 3).double(), 1, 1, "native"
         )
     with pytest.raises(ValueError, match="weight is"):
-        OPS.bilinear_classify(matrices, matrices, torch.ones(2, 15), 1e-6, "native")
+        OPS.bilinear_classify(matrices, matrices, torch.ones(2, 15), 1e-6, False, "native")
 
 
 @each_op
@@ -162,10 +162,11 @@ class Wrapped(torch.nn.Module):
 
 
 @each_op
-def test_exports_with_a_dynamic_batch(sample):
+def test_a_named_kernel_is_exported_as_it_is_with_a_dynamic_batch(sample):
     inputs, batch = sample.make(7), torch.export.Dim("batch")
     shapes = [{0: batch} if i < sample.batched else None for i in range(len(inputs))]
-    program = torch.export.export(Wrapped(sample), (inputs,), dynamic_shapes=(shapes,))
+    with freqdg.backend("native"):
+        program = torch.export.export(Wrapped(sample), (inputs,), dynamic_shapes=(shapes,))
     assert f"freqdg.{sample.name}" in str(program.graph)
     other = sample.make(9)
     assert_close([program.module()(other)], [sample.oracle(*other)])

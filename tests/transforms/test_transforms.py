@@ -108,8 +108,8 @@ def test_standard_augmentation_takes_one_image_of_any_float_type_and_names_what_
     assert out.dtype == dtype and error(out, x) < 1e-5
     with pytest.raises(ValueError, match="3 channels"):
         StandardAugmentation()(x[:1])
-    with pytest.raises(TypeError, match=r"torch\.uint8"):
-        StandardAugmentation()(x.byte())
+    with pytest.raises(TypeError, match=r"torch\.int32"):
+        StandardAugmentation()(x.int())
 
 
 def test_standard_augmentation_without_its_parts_is_the_identity():

@@ -65,11 +65,21 @@ void add_noise(const AugmentArgs& args, Index line, const Complex* noise, float 
   }
 }
 
-void mix(Index width, const Complex* others, float own_gain, float other_gain, Complex* values) {
-  for (Index w = 0; w < width; ++w) {
-    const Polar own = polar(values[w]);
-    const Floats amplitude = own.amplitude * own_gain + polar(others[w]).amplitude * other_gain;
-    values[w] = {own.direction.re * amplitude, own.direction.im * amplitude};
+// `gain` and `other_gain` turn each line's amplitudes into those of its image.
+void mix(const AugmentArgs& args, Index line, const Complex* others, float gain, float other_gain, float weight,
+         Complex* values) {
+  const Floats inside = height_frequencies(line) <= static_cast<int>(args.radius) ? splat(weight) : Floats{};
+  const Floats own_share = (1 - inside) * gain, other_share = inside * other_gain;
+  for (Index w = 0; w < args.width; ++w) {
+    Complex& z = values[args.width_plan->position[w]];
+    if (line * kLanes > args.radius || min(w, args.width - w) > args.radius) {
+      z = z * gain;
+      continue;
+    }
+    const Polar own = polar(z);
+    const Floats theirs = polar(others[args.width_plan->position[w]]).amplitude;
+    const Floats amplitude = own.amplitude * own_share + theirs * other_share;
+    z = {own.direction.re * amplitude, own.direction.im * amplitude};
   }
 }
 
@@ -142,15 +152,15 @@ void run(const AugmentArgs& args, Runtime& runtime) {
       float other_gain = 0;
       if (args.others) {
         const Index partner = (args.partners[image] % args.batch + args.batch) % args.batch;
-        other_gain = transform(args.others, plane + (partner - image) * args.channels, second) * args.weight[image];
+        other_gain = transform(args.others, plane + (partner - image) * args.channels, second);
       }
       const float gain = transform(args.images, plane, own);
       for (Index line = 0; line < layout.lines; ++line) {
         Complex *values = own + line * args.width, *extra = second + line * args.width;
         fft(*args.width_plan, values, spares[task]);
         if (args.others) {
-          fft(*args.width_plan, extra, spares[task]);
-          mix(args.width, extra, gain * (1 - args.weight[image]), other_gain, values);
+          if (line * kLanes <= args.radius) fft(*args.width_plan, extra, spares[task]);
+          mix(args, line, extra, gain, other_gain, args.weight[image], values);
         } else {
           if (new_image) pack_noise_line(args, layout, image, line, extra);
           add_noise(args, line, extra, gain, unit, values);

@@ -64,10 +64,11 @@ class Worker {
         expect_operands(a_ + at + plan_.operand, b + at + plan_.operand);
         classes_.expect(args_.weight, window, slab.size(), i);
         products_.outer(window.extent, a_ + at, b + at, m_);
+        if (args_.sign_root && samples_[slab.begin + i].cancels) products_.refine(window.extent, a_ + at, b + at, m_);
         // The classes' product takes whole tiles.
         if (!feature && window.rows * window.columns < kTileSize) clear(y_ + i * kTileStride, kTileSize);
         squares[slab.begin + i - batch.begin] +=
-            signed_root(window.extent, m_, samples_[slab.begin + i].eps, y_ + i * kTileStride);
+            signed_root(window.extent, m_, samples_[slab.begin + i], y_ + i * kTileStride);
       }
       if (!feature) return classes_.add_logits(window, slab.size(), y_, logits + slab.begin * args_.classes);
       for (Index i = 0; i < window.rows; ++i) window.put_row(y_ + i * kTile, i, false, feature);
@@ -111,7 +112,9 @@ class Worker {
   }
 
   // Where the output has float32's digits, m comes back from it for less than its product costs.
-  bool recovers() const { return !args_.weight && args_.dtype == Dtype::kFloat32 && args_.positions >= 32; }
+  bool recovers() const {
+    return !args_.weight && !args_.sign_root && args_.dtype == Dtype::kFloat32 && args_.positions >= 32;
+  }
 
   void read_pooled(const Window& window, Index sample) const {
     const float inverse = args_.inverse_norm[sample];
@@ -136,11 +139,11 @@ class Worker {
   void sample_backward(Extent extent, const Sample& sample, const float* a, const float* b, float* y, float* a_grad,
                        float* b_grad) {
     if (!recovers()) products_.outer(extent, a, b, m_);
+    if (sample.cancels && (input_grads() || sample.sign_root)) products_.refine(extent, a, b, m_);
     if (!input_grads()) {
-      signed_root(extent, m_, sample.eps, y);
+      signed_root(extent, m_, sample, y);
       return;
     }
-    if (sample.cancels) products_.refine(extent, a, b, m_);
     signed_root_backward(extent, sample, m_, y);
     if (args_.b_grad) products_.add_b_grad(extent, a, m_, b_grad);
     if (args_.a_grad) products_.add_a_grad(extent, b, m_, a_grad);

@@ -45,6 +45,7 @@ FREQDG_INLINE void for_each_vector(Extent extent, F body) {
 
 struct Sample {
   float scale_a, scale_b, eps;
+  bool sign_root;
   bool cancels;  // some entry is negative, so a sum in a b^T may lose its leading digits
   float along;   // backward: <grad, out> / |y|^2, the part of the gradient that the normalisation removes
 };
@@ -64,6 +65,7 @@ float scan(const T* data, Index count, bool& negative) {
 
 inline Sample describe(const BilinearArgs& args, Index index) {
   Sample sample{};
+  sample.sign_root = args.sign_root;
   with_type(args.dtype, [&](auto type) {
     using T = decltype(type);
     const Index size_a = args.channels_a * args.positions, size_b = args.channels_b * args.positions;
@@ -152,13 +154,31 @@ inline void unpack_channels(const BilinearArgs& args, const float* packed, Index
   }
 }
 
-// y = m / sqrt(|m| + eps); returns the sum of squares.
-inline float signed_root(Extent extent, const float* m, float eps, float* y) {
+// body(a function that gives y, and its slope, from m and r = 1 / sqrt(|m| + eps))
+template <class F>
+FREQDG_INLINE void with_root(const Sample& sample, F body) {
+  struct Root {
+    Floats y, slope;
+  };
+  const float eps = sample.eps;
+  if (!sample.sign_root) {
+    return body([=](Floats m, Floats r) FREQDG_LAMBDA { return Root{m * r, r * (0.5f + (0.5f * eps) * (r * r))}; });
+  }
+  body([=](Floats m, Floats r) FREQDG_LAMBDA {
+    const Floats live = m == 0 ? Floats{} : r;
+    return Root{(m + (m < 0 ? splat(-eps) : splat(eps))) * live, 0.5f * live};
+  });
+}
+
+// Returns the sum of y's squares.
+inline float signed_root(Extent extent, const float* m, const Sample& sample, float* y) {
   Floats squares{}, earlier{};  // in turn, so that neither waits for its last sum
-  for_each_vector(extent, [&](Index i) FREQDG_LAMBDA {
-    const Floats x = load(m + i), root = x * rsqrt(abs(x) + eps), total = earlier + root * root;
-    earlier = squares, squares = total;
-    store(y + i, root);
+  with_root(sample, [&, eps = sample.eps](auto root_of) FREQDG_LAMBDA {
+    for_each_vector(extent, [&](Index i) FREQDG_LAMBDA {
+      const Floats x = load(m + i), root = root_of(x, rsqrt(abs(x) + eps)).y, total = earlier + root * root;
+      earlier = squares, squares = total;
+      store(y + i, root);
+    });
   });
   return sum(squares + earlier);
 }
@@ -205,10 +225,13 @@ inline void refine_cancelled(Extent extent, Index positions, const float* a, con
 // Takes m and the gradient that reaches y directly; leaves m's gradient in `m`, and y in `dy`.
 inline void signed_root_backward(Extent extent, const Sample& sample, float* m, float* dy) {
   const float eps = sample.eps, along = sample.along;
-  for_each_vector(extent, [&](Index i) FREQDG_LAMBDA {
-    const Floats x = load(m + i), r = rsqrt(abs(x) + eps), y = x * r;
-    store(m + i, (load(dy + i) - y * along) * r * (0.5f + (0.5f * eps) * (r * r)));
-    store(dy + i, y);
+  with_root(sample, [&](auto root_of) FREQDG_LAMBDA {
+    for_each_vector(extent, [&](Index i) FREQDG_LAMBDA {
+      const Floats x = load(m + i);
+      const auto root = root_of(x, rsqrt(abs(x) + eps));
+      store(m + i, (load(dy + i) - root.y * along) * root.slope);
+      store(dy + i, root.y);
+    });
   });
 }
 

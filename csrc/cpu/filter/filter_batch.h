@@ -86,8 +86,8 @@ void sum_mask_grad(const Layout& layout, const Runtime& runtime, Index threads, 
 template <class Layout, class Prepare>
 void filter_batch(const Layout& layout, Runtime& runtime, Prepare prepare) {
   const FilterArgs& args = layout.args;
-  const double plane = 40.0 * args.height * args.width;
-  const Index threads = useful_threads(runtime, plane * args.batch * args.groups * args.channels);
+  const double plane = 40.0 * args.depth * args.height * args.width;
+  const Index threads = useful_threads(runtime, plane * args.batch * (args.groups / args.depth) * args.channels);
   // Each part of the batch has its own sum for the mask's gradient, and its own packed mask: packing costs less than
   // fetching the result from another core. Sharing out the units instead saves both.
   const bool by_units = layout.batch <= layout.most_samples_by_units && !leaves_idle(layout.units, threads);

@@ -24,10 +24,19 @@ FREQDG_INLINE Complex unpack_column(const FilterArgs& args, Index w, bool mirror
   return mirrored ? conjugate(value) : value;
 }
 
-// Where row h, or -h, of a plane's mask starts.
+// Where row h, or -h, of a group's mask starts. In a volume, row -h is that of the mirrored plane.
 Index row_offset(const FilterArgs& args, Index group, Index h, bool mirrored) {
-  return 2 * (group * args.height + (mirrored ? mirror(h, args.height) : h)) * (args.width / 2 + 1);
+  if (mirrored && args.depth > 1) group += mirror(group % args.depth, args.depth) - group % args.depth;
+  return 2 * (group * args.height + (mirrored ? mirror(h, args.height) : h)) * (args.width / 2 + 1) * args.channels;
 }
+
+// The same for a grid's unit.
+Index row_offset(const FilterLayout& layout, Index unit, Index h, bool mirrored) {
+  return row_offset(layout.args, unit / layout.units_per_group, h, mirrored) + 2 * layout.first_channel(unit);
+}
+
+// Whether the line of height frequency h gives the gradient of row -h too. If that is row h, it has a line of its own.
+bool gives_mirror(const FilterArgs& args, Index h) { return h != mirror(h, args.height); }
 
 // For a line whose lanes are whole rows of masks: row(lane, mirrored).
 template <class F>
@@ -68,17 +77,18 @@ void unpack_rows(const FilterArgs& args, bool mirrored, const Complex* packed, F
 
 void pack_mask_line(const FilterLayout& layout, Index unit, Index line, float scale, Complex* packed) {
   const FilterArgs& args = layout.args;
-  const float* mask = args.mask + 2 * layout.offset(unit, args.height * layout.half_width);
   if (layout.grid) {
     const Index floats = 2 * (args.channels - layout.first_channel(unit));
-    const auto entry = [&](Index h, Index w) FREQDG_LAMBDA {
-      const float* from = mask + 2 * (h * layout.half_width + w) * args.channels;
+    const float* direct = args.mask + row_offset(layout, unit, line, false);
+    const float* mirrored = args.mask + row_offset(layout, unit, line, true);
+    const auto entry = [&](const float* row, Index w) FREQDG_LAMBDA {
+      const float* from = row + 2 * w * args.channels;
       Complex value{read(from, floats), read(from + kLanes, floats - kLanes)};
       deinterleave(value.re, value.im, kEachLane);
       return value * scale;
     };
     for (Index w = 0; w < layout.half_width; ++w) {
-      pack_column(args, w, entry(line, w), entry(mirror(line, args.height), w), packed);
+      pack_column(args, w, entry(direct, w), entry(mirrored, w), packed);
     }
     return;
   }
@@ -96,15 +106,15 @@ void pack_mask_line(const MapLayout& layout, Index unit, Index line, float scale
 
 void unpack_mask_grad_line(const FilterLayout& layout, Index unit, Index line, const Complex* packed) {
   const FilterArgs& args = layout.args;
-  float* gradient = args.mask_grad + 2 * layout.offset(unit, args.height * layout.half_width);
   for (int mirrored = 0; mirrored < 2; ++mirrored) {
     if (layout.grid) {
+      if (mirrored && !gives_mirror(args, line)) break;
       const Index floats = 2 * (args.channels - layout.first_channel(unit));
-      const Index row = mirrored ? mirror(line, args.height) : line;
+      float* row = args.mask_grad + row_offset(layout, unit, line, mirrored);
       for (Index w = 0; w < layout.half_width; ++w) {
         Complex value = unpack_column(args, w, mirrored, packed);
         interleave(value.re, value.im, kEachLane);
-        float* to = gradient + 2 * (row * layout.half_width + w) * args.channels;
+        float* to = row + 2 * w * args.channels;
         write(to, value.re, floats);
         write(to + kLanes, value.im, floats - kLanes);
       }
@@ -112,6 +122,7 @@ void unpack_mask_grad_line(const FilterLayout& layout, Index unit, Index line, c
     }
     unpack_rows(args, mirrored, packed, [&](const Floats* block, Index at, Index count) {
       for (Index lane = 0, h = line * kLanes; lane < kLanes && h < layout.half_height; ++lane, ++h) {
+        if (mirrored && !gives_mirror(args, h)) continue;
         write(args.mask_grad + row_offset(args, unit, h, mirrored) + at, block[lane], count);
       }
     });
@@ -120,7 +131,7 @@ void unpack_mask_grad_line(const FilterLayout& layout, Index unit, Index line, c
 
 void unpack_mask_grad_line(const MapLayout& layout, Index unit, Index line, const Complex* packed) {
   const FilterArgs& args = layout.args;
-  for (int mirrored = 0; mirrored < 2; ++mirrored) {
+  for (int mirrored = 0; mirrored < 1 + gives_mirror(args, line); ++mirrored) {
     unpack_rows(args, mirrored, packed, [&](const Floats* block, Index at, Index count) {
       if (layout.across_samples) {
         Floats total{};

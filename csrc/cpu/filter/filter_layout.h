@@ -96,6 +96,7 @@ struct MapLayout {
 };
 
 void filter_maps(const FilterArgs& args, Runtime& runtime);
+void filter_volumes(const FilterArgs& args, Runtime& runtime);
 
 // Packs one line of a unit's mask, times `scale`, with its DC and Nyquist columns made Hermitian.
 void pack_mask_line(const FilterLayout& layout, Index unit, Index line, float scale, Complex* packed);

@@ -34,6 +34,7 @@ class HeightPass {
 
   // Leaves twice the transform of (scale * data) in `spectra`, and returns the largest magnitudes that it read.
   __attribute__((noinline)) Ints forward(const T* data, Range bundle, float scale, Complex* spectra) const {
+    if (layout_.grid && height_ == 1) return load_sequences(data, bundle, 2 * scale, spectra);
     Ints top{};
     for_each_strip(bundle, [&](Index column, Index offset, Index spectrum, Index first, Index second) FREQDG_LAMBDA {
       const bool whole = second >= kLanes;
@@ -51,6 +52,7 @@ class HeightPass {
   }
 
   void inverse(const Complex* spectra, Range bundle, float scale, T* data) const {
+    if (layout_.grid && height_ == 1) return store_sequences(spectra, bundle, scale, data);
     for_each_strip(bundle, [&](Index column, Index offset, Index spectrum, Index first, Index second) FREQDG_LAMBDA {
       const bool whole = second >= kLanes;
       if (whole && short_.inverse) {
@@ -73,6 +75,29 @@ class HeightPass {
         const Index first = layout_.grid ? channels - unit * kLanes : width_ - column * kLanes;
         const Index second = !layout_.grid ? first - kLanes : column + 1 < columns_ ? first : 0;
         body(column, column * strides_.column + unit * kLanes, unit * layout_.size, first, second);
+      }
+    }
+  }
+
+  // A grid of one row is its own transform. Its team has one member.
+  __attribute__((noinline)) Ints load_sequences(const T* from, Range bundle, float scale, Complex* spectra) const {
+    const Index channels = layout_.args.channels - layout_.first_channel(bundle.begin);
+    Ints top{};
+    for (Index w = 0; w < width_; ++w, from += strides_.column) {
+      for (Index unit = 0; unit < bundle.size(); ++unit) {
+        const Floats x = read(from + unit * kLanes, channels - unit * kLanes);
+        top = larger_magnitude(top, x);
+        spectra[unit * width_ + w].re = x * scale, spectra[unit * width_ + w].im = Floats{};
+      }
+    }
+    return top;
+  }
+
+  __attribute__((noinline)) void store_sequences(const Complex* spectra, Range bundle, float scale, T* to) const {
+    const Index channels = layout_.args.channels - layout_.first_channel(bundle.begin);
+    for (Index w = 0; w < width_; ++w, to += strides_.column) {
+      for (Index unit = 0; unit < bundle.size(); ++unit) {
+        write(to + unit * kLanes, spectra[unit * width_ + w].re * scale, channels - unit * kLanes);
       }
     }
   }

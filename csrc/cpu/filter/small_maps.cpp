@@ -1,6 +1,7 @@
 // The fused filter on small planes (see MapLayout in filter_layout.h). The user's memory is read and written front
 // to back, no lane is idle, and each lane has a scale of its own.
 #include "filter/filter_batch.h"
+#include "filter/halved_line.h"
 #include "filter/height_pass.h"
 
 namespace freqdg::FREQDG_ISA {
@@ -60,11 +61,13 @@ Floats reciprocal(Floats a, Floats b, double c) {
   return __builtin_convertvector(1 / (__builtin_convertvector(a, Wide) * __builtin_convertvector(b, Wide) * c), Floats);
 }
 
-void filter_tiles(const FilterTask<MapLayout>& task, const HeightPass<float>& pass, float* tile, Complex* spectrum,
-                  Complex* spare) {
+// With the plan of `half` its length, a sequence is filtered in its tile.
+void filter_tiles(const FilterTask<MapLayout>& task, const HeightPass<float>& pass, const FftPlan* half, float* tile,
+                  Complex* spectrum, Complex* spare) {
   const MapLayout& layout = task.layout;
   const FilterArgs& args = layout.args;
-  Complex* x_spectrum = spectrum + layout.size;
+  Complex* x_spectrum = args.mask_grad ? spectrum + layout.size : nullptr;
+  const auto tile_of = [&](Complex* own) { return half ? reinterpret_cast<float*>(own) : tile; };
   for (Index unit = task.units.begin; unit < task.units.end; ++unit) {
     for (Index sample = task.samples.begin; sample < task.samples.end; ++sample) {
       const Index offset = layout.offset(sample, unit), lanes = layout.lanes(sample, unit);
@@ -74,24 +77,30 @@ void filter_tiles(const FilterTask<MapLayout>& task, const HeightPass<float>& pa
         Floats scales{};
         with_type(args.dtype, [&](auto type) {
           const auto* from = static_cast<const decltype(type)*>(data);
-          scales = load_tile(layout, from + offset, from + next, lanes, tile);
+          scales = load_tile(layout, from + offset, from + next, lanes, tile_of(to));
         });
-        pass.forward(tile, {0, 1}, 1, to);
+        if (!half) pass.forward(tile, {0, 1}, 1, to);
         return scales;
       };
       const Floats x_scales = args.mask_grad ? forward(args.x, x_spectrum) : splat(1.0f);
       const Floats scales = forward(args.grad ? args.grad : args.x, spectrum);
       const Floats weight = reciprocal(scales, x_scales, 4.0 * layout.positions);
-      for (Index line = 0, at = 0; line < layout.lines; ++line, at += args.width) {
-        task.filter(task.team.first, sample, unit, line, spectrum + at, args.mask_grad ? x_spectrum + at : nullptr,
-                    weight, spare);
+      if (half) {
+        task.with_line(task.team.first, sample, unit, 0, [&](const Complex* mask, Complex* sums) {
+          (args.grad ? filter_halved_line<true> : filter_halved_line<false>)(*args.width_plan, *half, spectrum,
+                                                                             x_spectrum, mask, sums, weight, spare);
+        });
+      }
+      for (Index line = 0, at = 0; !half && line < layout.lines; ++line, at += args.width) {
+        task.filter(task.team.first, sample, unit, line, spectrum + at, x_spectrum ? x_spectrum + at : nullptr, weight,
+                    spare);
       }
       if (!args.out) continue;
-      pass.inverse(spectrum, {0, 1}, 1, tile);
+      if (!half) pass.inverse(spectrum, {0, 1}, 1, tile);
       with_type(args.dtype, [&](auto type) {
         auto* to = static_cast<decltype(type)*>(args.out);
-        store_tile(layout, tile, reciprocal(scales, splat<float>(task.mask_scale), 2.0 * layout.positions), lanes,
-                   to + offset, to + next);
+        store_tile(layout, tile_of(spectrum), reciprocal(scales, splat<float>(task.mask_scale), 2.0 * layout.positions),
+                   lanes, to + offset, to + next);
       });
     }
   }
@@ -102,8 +111,10 @@ void filter_tiles(const FilterTask<MapLayout>& task, const HeightPass<float>& pa
 bool MapLayout::suits(const FilterArgs& args) {
   const Index positions = args.height * args.width, lines = args.height / 2 + 1;
   const double as_planes = (filled(lines) + filled(ceil_div(args.width, 2))) / 2;
-  return args.channels == 1 && positions >= kLanes && positions <= kMostPositions &&
-         max(filled(args.batch), filled(args.groups)) > 0.7 * as_planes;
+  if (args.channels > 1 || positions < kLanes) return false;
+  // As a plane, a sequence would fill one lane.
+  return args.height == 1 ||
+         (positions <= kMostPositions && max(filled(args.batch), filled(args.groups)) > 0.7 * as_planes);
 }
 
 MapLayout::MapLayout(const FilterArgs& args)
@@ -122,13 +133,15 @@ void filter_maps(const FilterArgs& args, Runtime& runtime) {
   FilterArgs tile = args;
   tile.channels = kLanes;
   const FilterLayout grid(tile);
+  const FftPlan* half = args.height == 1 && args.width % 2 == 0 ? &runtime.plan(args.width / 2) : nullptr;
   filter_batch(layout, runtime, [&](Index tasks, Index) {
-    const PerTask<float> tiles(runtime, tasks, layout.positions * kLanes);
+    const PerTask<float> tiles(runtime, tasks, half ? 0 : layout.positions * kLanes);
     const PerTask<Complex> spectra(runtime, tasks, 2 * layout.size), strips(runtime, tasks, args.height);
-    const PerTask<Complex> spares(runtime, tasks, max(args.height_plan->spare, args.width_plan->spare));
+    const PerTask<Complex> spares(runtime, tasks,
+                                  half ? half->spare : max(args.height_plan->spare, args.width_plan->spare));
     return [&, tiles, spectra, strips, spares](const FilterTask<MapLayout>& task) {
       const Index i = task.team.first;
-      filter_tiles(task, HeightPass<float>(grid, 1, strips[i], spares[i]), tiles[i], spectra[i], spares[i]);
+      filter_tiles(task, HeightPass<float>(grid, 1, strips[i], spares[i]), half, tiles[i], spectra[i], spares[i]);
     };
   });
 }

@@ -1,6 +1,6 @@
 // The fused filter. A bundle of units (see filter_layout.h) stays in cache from load to store: it is transformed
 // down the height, each line is transformed along the width, masked and transformed back, and the height follows.
-// The planes that folded_filter.cpp or small_maps.cpp takes go there.
+// The planes that folded_filter.cpp or small_maps.cpp takes go there, and volumes go to volumes.cpp.
 #include "filter/filter_batch.h"
 #include "filter/folded_layout.h"
 #include "filter/height_pass.h"
@@ -71,7 +71,8 @@ void run(const FilterArgs& args, Runtime& runtime) {
 }  // namespace
 
 const char* spectral_filter(const FilterArgs& args, Runtime& runtime) {
-  if (FoldedLayout::suits(args)) return folded_filter(args, runtime), "folded";
+  if (args.depth > 1) return filter_volumes(args, runtime), "volumes";
+  if (args.height > 1 && FoldedLayout::suits(args)) return folded_filter(args, runtime), "folded";
   if (MapLayout::suits(args)) return filter_maps(args, runtime), "maps";
   with_type(args.dtype, [&](auto type) { run<decltype(type)>(args, runtime); });
   return args.channels > 1 ? "grid" : "plane";

@@ -18,8 +18,8 @@ def _call(images: Tensor, radius: int, *tensors: Tensor | None) -> Tensor:
     return out
 
 
-def amplitude_mix(images: Tensor, others: Tensor, partners: Tensor, weight: Tensor) -> Tensor:
-    return _call(images, 0, others, partners, weight, None, None)
+def amplitude_mix(images: Tensor, others: Tensor, partners: Tensor, weight: Tensor, radius: int) -> Tensor:
+    return _call(images, radius, others, partners, weight, None, None)
 
 
 def frequency_noise(images: Tensor, factor: Tensor, shift: Tensor, radius: int) -> Tensor:

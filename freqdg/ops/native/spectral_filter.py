@@ -6,9 +6,15 @@ from torch import Tensor
 from freqdg.ops.native import engine
 
 
+def is_slow(x: Tensor, mask: Tensor) -> bool:
+    """Each lane holds a sequence, so a few long ones leave most of a vector idle."""
+    return x.shape[2] == x.shape[4] == 1 and x.shape[3] > 4096 and x.shape[0] < 3 and x.shape[1] < 3
+
+
 def _call(x: Tensor, *tensors: Tensor | None) -> str:
+    sizes = x.shape if x.ndim == 6 else (*x.shape[:2], 1, *x.shape[2:])  # a plane has a depth of 1
     return engine.current().spectral_filter(
-        torch.get_num_threads(), engine.DTYPE_CODES[x.dtype], *x.shape, x.stride(0), *engine.addresses(x, *tensors)
+        torch.get_num_threads(), engine.DTYPE_CODES[x.dtype], *sizes, x.stride(0), *engine.addresses(x, *tensors)
     )
 
 

@@ -38,18 +38,17 @@ def _runs(images: Tensor, *others: Tensor) -> list[slice]:
     return pieces(images, len(images), images[0].numel())
 
 
-def amplitude_mix(images: Tensor, others: Tensor, partners: Tensor, weight: Tensor) -> Any:
+def amplitude_mix(images: Tensor, others: Tensor, partners: Tensor, weight: Tensor, radius: int) -> Any:
     runs, out = _runs(images, others, weight), None
     theirs: Any = None
     own = [_parts(images[at]) for at in runs]
     for at, parts in zip(runs, own, strict=True):
         *_, length, absent = parts if others is images else _parts(others[at])
         theirs = placed(theirs, at, length - absent, (len(images), *length.shape[1:]), length.dtype)
-    partners = partners % len(images)
+    partners, inside = partners % len(images), low_band(images.shape[2], images.shape[3], radius, images.device)
     for at, (real, imaginary, length, absent) in zip(runs, own, strict=True):
-        gain = torch.lerp(length - absent, theirs.index_select(0, partners[at]), weight[at, None, None, None]).div_(
-            length
-        )
+        share = weight[at, None, None, None] * inside
+        gain = torch.lerp(length - absent, theirs.index_select(0, partners[at]), share).div_(length)
         out = placed(
             out, at, _images(torch.complex(real * gain, imaginary * gain), images[at]), images.shape, images.dtype
         )

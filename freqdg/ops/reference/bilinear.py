@@ -40,7 +40,7 @@ def _weights(weight: Tensor, rows: slice, b: Tensor) -> Tensor:
     return weight.unflatten(1, (-1, b.shape[1]))[:, rows].flatten(1)
 
 
-def forward(a: Tensor, b: Tensor, weight: Tensor | None, eps: float) -> tuple[Any, Any]:
+def forward(a: Tensor, b: Tensor, weight: Tensor | None, eps: float, sign_root: bool) -> tuple[Any, Any]:
     shape = (len(a), a.shape[1] * b.shape[1] if weight is None else len(weight))
     out = inverse_norm = None
     scaled = _scaled(a, b, eps)[:3]
@@ -49,8 +49,12 @@ def forward(a: Tensor, b: Tensor, weight: Tensor | None, eps: float) -> tuple[An
         squares: Any = None
         unnormalised: Any = None
         for rows in channels:
-            m = left[:, rows] @ right.mT
-            y = (m * m.abs().add_(epsilon).rsqrt_()).flatten(1)
+            if sign_root:  # it jumps at zero, so a cancelled sum needs its sign right
+                m = (left[:, rows].double() @ right.double().mT).to(left.dtype)
+                y = (m.sign() * m.abs().add_(epsilon).sqrt_()).flatten(1)
+            else:
+                m = left[:, rows] @ right.mT
+                y = (m * m.abs().add_(epsilon).rsqrt_()).flatten(1)
             squares = added(squares, y.square().sum(1, keepdim=True))
             unnormalised = y if weight is None else added(unnormalised, y @ _weights(weight, rows, b).T)
         inverse = torch.where(squares == 0, 0, torch.where(squares == 0, 1, squares).rsqrt())
@@ -67,11 +71,12 @@ def backward(
     out: Tensor,
     inverse_norm: Tensor,
     eps: float,
+    sign_root: bool,
     needs: Sequence[bool],
 ) -> tuple[Tensor | None, ...]:
     dtype, whole = working_dtype(a.dtype), is_differentiated(grad, a, b, weight)
     if whole:  # these two depend on the inputs
-        out, inverse_norm = forward(a.to(dtype), b.to(dtype), weight, eps)
+        out, inverse_norm = forward(a.to(dtype), b.to(dtype), weight, eps, sign_root)
     a_grad = b_grad = None
     weight_grad = weight.new_zeros(weight.shape) if weight is not None and needs[2] else None
     scaled = _scaled(a, b, eps)
@@ -85,7 +90,7 @@ def backward(
             m = (exact_left[:, rows] @ exact_right).to(dtype)
             shifted = m.abs().add_(epsilon)
             root = shifted.rsqrt()
-            y = m * root
+            y = (m.sign() * shifted if sign_root else m) * root
             if weight_grad is not None and whole:
                 weight_grad = (g * inverse[:, 0]).T @ y.flatten(1)
             elif weight_grad is not None:
@@ -94,7 +99,9 @@ def backward(
                 continue
             z_grad = (g if weight is None else g @ _weights(weight, rows, b)).reshape(y.shape)
             # m's gradient is this times inverse / 2, which waits for the smaller results.
-            m_grad = torch.addcmul(z_grad, y, -along).mul_(root).mul_((epsilon / shifted).add_(1))
+            m_grad = (
+                torch.addcmul(z_grad, y, -along).mul_(root).mul_(m != 0 if sign_root else (epsilon / shifted).add_(1))
+            )
             if needs[0]:
                 part = (m_grad @ right).mul_(inverse / 2).mul_(scale_a)
                 a_grad = placed(a_grad, (samples, rows), part, a.shape, a.dtype)

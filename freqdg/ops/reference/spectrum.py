@@ -15,12 +15,13 @@ def own_mirrors(length: int) -> slice:
     return slice(0, None, length if length % 2 else length // 2)
 
 
-def hermitian_(spectrum: Tensor, width: int) -> Tensor:
-    """Keeps the Hermitian part of the DC and Nyquist columns, in place.
+def hermitian_(spectrum: Tensor, width: int, axes: int = 2) -> Tensor:
+    """Keeps the Hermitian part of the DC and Nyquist columns, in place. The last `axes` are transformed.
 
     Whatever goes into a real inverse transform needs this. On a CPU the rest is ignored, but cuFFT leaves the result
     undefined, and at some lengths does use it (pytorch/pytorch#154496).
     """
     columns = spectrum[..., own_mirrors(width)].mul_(0.5)
-    columns.add_(columns.flip(-2).roll(1, -2).conj())
+    others = tuple(range(-axes, -1))
+    columns.add_((columns.flip(others).roll((1,) * len(others), others) if others else columns.clone()).conj())
     return spectrum

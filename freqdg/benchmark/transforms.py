@@ -7,8 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from bench.ops import Row, measure
-from bench.peers import EAGER, OURS, Contender
+from freqdg.benchmark.ops import Row, measure
+from freqdg.benchmark.peers import EAGER, OURS, Contender
+from freqdg.errors import BackendError
 from freqdg.ops import frequency_split
 from freqdg.ops.augment import away_from_the_cut
 from freqdg.ops.record import OPS
@@ -19,6 +20,7 @@ from freqdg.transforms.frequency import draw_noise, draw_partners
 
 SHAPE = (48, 3, 224, 224)
 TRANSFORMS = ("frequency_split", "AmplitudeMix", "FrequencyNoise")
+WINDOWED = "AmplitudeMix in a window"
 
 
 def _split(images: Tensor, radius: int) -> tuple[Tensor, Tensor]:
@@ -38,6 +40,12 @@ def _routes(name: str, radius: int) -> tuple[Callable[..., Any], Callable[..., A
         return partial(frequency_split, radius=radius), _split, lambda _: (radius,)
     if name == "AmplitudeMix":
         return AmplitudeMix(), OPS["amplitude_mix"].plain, _mix_arguments
+    if name == WINDOWED:
+        return (
+            AmplitudeMix(window=0.1),
+            OPS["amplitude_mix"].plain,
+            lambda x: (*_mix_arguments(x), min(x.shape[2:]) // 10),
+        )
     return FrequencyNoise(radius, p=1), OPS["frequency_noise"].plain, lambda x: (*draw_noise(x, radius), radius)
 
 
@@ -57,18 +65,22 @@ def _comparer(route: Route, images: Tensor) -> Comparer:
     return Comparer([images], None, expected_results(route, [images], None, in_float64=True), (1e-5, 0))
 
 
-def measure_transform(name: str, device: torch.device, shape: tuple[int, ...] = SHAPE, thorough: bool = True) -> Row:
+def measure_transform(
+    name: str, device: torch.device, shape: tuple[int, ...] = SHAPE, thorough: bool = True, compiled: bool = True
+) -> Row:
     """Without `thorough`, eager PyTorch is the only peer."""
     ours, peer, draw = _routes(name, min(shape[2:]) * 25 // 224)
     images = away_from_the_cut(torch.rand(shape, generator=torch.Generator().manual_seed(0)))
     images = ((images - images.min()) / (images.max() - images.min())).to(device)  # the range that the peers clip to
     routes = {OURS: ours, EAGER: lambda x: peer(x, *draw(x))}
     if thorough:
-        compiled = torch.compile(peer, dynamic=False)
-        routes |= {"reference": Through("reference", ours), "torch.compile": lambda x: compiled(x, *draw(x))}
+        routes["reference"] = Through("reference", ours)
+    if thorough and compiled:
+        fused = torch.compile(peer, dynamic=False)
+        routes["torch.compile"] = lambda x: fused(x, *draw(x))
     entrants = [Contender(who, _seeded(route), capturable=False) for who, route in routes.items()]
     if name == "frequency_split":
         low = _seeded(ours, band=0)
         if not (found := _comparer(low, images).compare(low)).passed:
-            raise SystemExit(f"{name}: freqdg's low band is wrong, with {found}")
+            raise BackendError(f"{name}: freqdg's low band is wrong, with {found}")
     return measure(f"{name} {list(shape)}", entrants, _comparer(_seeded(ours), images), thorough)

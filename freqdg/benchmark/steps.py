@@ -9,10 +9,11 @@ import torch
 from torch import Tensor, nn
 
 import freqdg
-from bench.measure import percentiles
-from bench.peers import OURS, svd_projection
+from freqdg.benchmark.measure import percentiles
+from freqdg.benchmark.peers import OURS, svd_projection
 from freqdg.data.store import Batch
 from freqdg.models.ffdi import PooledClassifier
+from freqdg.models.registry import belongs_to
 from freqdg.nn import AdaptiveFourierFilter
 from freqdg.ops.clock import Call
 from freqdg.training.assembly import build_method
@@ -25,26 +26,17 @@ from freqdg.training.world import World
 _CLASSES = 7
 
 
-def step_cases(device: torch.device) -> dict[str, tuple[str, int, dict[str, Any]]]:
-    """label -> (recipe, batch, settings)"""
-    if device.type == "cuda":
-        return {"FAMLP-B, 224 px": ("famlp-pacs", 16, {}), "FFDI, ResNet-50, 224 px": ("ffdi-pacs-resnet50", 96, {})}
-    return {
-        "FAMLP, DeiT-Tiny, 224 px": ("famlp-pacs-reduced", 16, {"image_size": 224}),
-        "FFDI, ResNet-18, 112 px": ("ffdi-pacs-reduced", 48, {}),
-    }
-
-
 def _literal_filter(layer: Any, x: Tensor, prefix: int = 0) -> Tensor:
     if prefix:
         head, tokens = x.split([prefix, x.shape[1] - prefix], 1)
         return torch.cat([head, _literal_filter(layer, tokens)], 1)
-    spectrum = torch.fft.rfft2(x.float(), norm="ortho")
-    down, up = (weight.to(spectrum.dtype) for weight in (layer.enhancement.down, layer.enhancement.up))
-    enhanced = svd_projection(spectrum @ down, layer.enhancement.rank) @ up
-    return torch.fft.irfft2(spectrum * torch.view_as_complex(layer.weight) + enhanced, x.shape[-2:], norm="ortho").to(
-        x.dtype
-    )
+    total = spectrum = torch.fft.rfft2(x.float(), norm="ortho")
+    if layer.weight is not None:
+        total = spectrum * torch.view_as_complex(layer.weight)
+    if layer.enhancement is not None:
+        down, up = (weight.to(spectrum.dtype) for weight in (layer.enhancement.down, layer.enhancement.up))
+        total = total + svd_projection(spectrum @ down, layer.enhancement.rank) @ up
+    return torch.fft.irfft2(total, x.shape[-2:], norm="ortho").to(x.dtype)
 
 
 def with_literal_filters(model: nn.Module) -> None:
@@ -65,26 +57,31 @@ def with_average_pooled_head(model: Any) -> None:
 
 def _step(stepper: Stepper, images: Tensor, labels: Tensor) -> None:
     with freqdg.backend(stepper.config.backend):
-        stepper.step(1, Batch(images, labels, torch.zeros_like(labels)))
+        stepper.step(1, Batch(images, labels, labels % 3))
 
 
-def measure_step(label: str, device: torch.device) -> dict[str, Any]:
-    recipe, batch, settings = step_cases(device)[label]
-    precision = fastest_precision(device)
-    variants: dict[str, tuple[dict[str, Any], Callable[[Any], None] | None]] = {
-        OURS: ({}, None),
-        "reference": ({"backend": "reference"}, None),
-    }
-    if recipe.startswith("famlp"):
+def _variants(config: Any) -> dict[str, tuple[dict[str, Any], Callable[[Any], None] | None]]:
+    """Each contender's settings, and its change to the model."""
+    layers, own_filters = config.architecture(), belongs_to(config.backbone, "gfnet")
+    variants: dict[str, Any] = {OURS: ({}, None), "reference": ({"backend": "reference"}, None)}
+    if (layers.get("lff") or layers.get("lre")) and not own_filters:
         variants["torch.fft and torch.linalg.svd"] = {"backend": "reference"}, with_literal_filters
-        variants["plain backbone with teacher"] = {"lff": False, "lre": False}, None
-    else:
+        if config.teacher:
+            variants["plain backbone with teacher"] = {"lff": False, "lre": False}, None
+    if len(layers.get("bands", ())) == 2:
         variants["average-pooled head"] = {}, with_average_pooled_head
-    variants["plain backbone"] = {"method": "erm"}, None
+    return variants | {"plain backbone": ({"method": "erm"}, None)}
+
+
+def measure_step(
+    label: str, recipe: str, batch: int, settings: dict[str, Any], device: torch.device, budget: float = 40
+) -> dict[str, Any]:
+    first = load_config(recipe, settings)
+    precision = fastest_precision(device) if first.precision == "auto" else first.precision
     calls: dict[str, Call] = {}
-    for name, (variant, change) in variants.items():
-        config = load_config(recipe, {"precision": precision, **settings, **variant})
-        method = build_method(config, Task(("",) * _CLASSES, ("",), 1000), with_weights=False)
+    for name, (variant, change) in _variants(first).items():
+        config = load_config(recipe, settings | {"precision": precision, "head_first": 0} | variant, [first.method])
+        method = build_method(config, Task(tuple("abcdefg"), tuple("xyz"), 10**6), with_weights=False)
         if change:
             for model in (method.model, *filter(None, [getattr(method, "teacher", None)])):
                 change(model)
@@ -92,4 +89,4 @@ def measure_step(label: str, device: torch.device) -> dict[str, Any]:
         images = torch.rand(batch, 3, config.image_size, config.image_size, device=device)
         labels = torch.randint(_CLASSES, (batch,), device=device)
         calls[name] = partial(_step, stepper, images, labels)
-    return {"case": label, "batch": batch, "dtype": precision, "both": {"ms": percentiles(calls, device, budget=40)}}
+    return {"case": label, "batch": batch, "dtype": precision, "both": {"ms": percentiles(calls, device, budget)}}

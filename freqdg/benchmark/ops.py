@@ -1,5 +1,6 @@
 """One row of a table: every contender checked, then timed in turn."""
 
+import sys
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -8,10 +9,12 @@ import torch
 from torch import Tensor
 from torch.utils.flop_counter import FlopCounterMode
 
-from bench.measure import captured, peak_mib, percentiles, tensor_peak_mib
-from bench.peers import KERNELS, OURS, Contender, contenders
-from freqdg.ops import dispatch
+from freqdg.benchmark.measure import captured, peak_mib, percentiles, tensor_peak_mib
+from freqdg.benchmark.peers import KERNELS, OURS, Contender, contenders
+from freqdg.errors import BackendError
+from freqdg.ops import dispatch, spectral_filter
 from freqdg.ops.clock import Call
+from freqdg.ops.masks import negative_axes
 from freqdg.ops.record import Case
 from freqdg.ops.verify import Comparer, Route, results
 
@@ -61,7 +64,7 @@ def _checked(label: str, entrants: list[Contender], comparer: Comparer) -> Row:
         if found.passed:
             errors[entrant.name] = [float(f"{e:.2g}") for e in (found.output_error, found.gradient_error)]
         elif entrant.name == OURS:
-            raise SystemExit(f"{label}: freqdg is wrong, with {found}")
+            raise BackendError(f"{label}: freqdg is wrong, with {found}")
         else:
             excluded[entrant.name] = str(found)
     return {"backend": "+".join(sorted(backends)), "errors": errors, "excluded": excluded}
@@ -85,7 +88,8 @@ def measure(label: str, entrants: list[Contender], comparer: Comparer, thorough:
             graphs = {e.name: captured(calls[e.name]) for e in entrants if e.capturable}
             row[direction]["graph_ms"] = per_call(calls | graphs)
     if thorough:  # freqdg and ducc0 allocate outside torch, so they are charged for every page that they touch
-        gauges = {e.name: peak_mib if e.name in (OURS, "ducc0") else tensor_peak_mib for e in entrants}
+        by_pages = (OURS, "ducc0") if sys.platform == "linux" else ()
+        gauges = {e.name: peak_mib if e.name in by_pages else tensor_peak_mib for e in entrants}
         row["peak_mib"] = {e.name: gauges[e.name](partial(_both, e.function, sets[:1]), device) for e in entrants}
     return row
 
@@ -106,16 +110,19 @@ def least_work(case: Case) -> dict[str, dict[str, float]]:
 
 def _with_hermitian_mask(case: Case, inputs: list[Tensor]) -> list[Tensor]:
     """On which every FFT library agrees."""
-    (x, mask), dim = inputs, case.options["dim"]
-    axes = [axis % x.ndim - (x.ndim - mask.ndim + 1) for axis in dim]
-    kernel = torch.fft.irfft2(torch.view_as_complex(mask.detach().cpu()), [x.shape[axis] for axis in dim], axes)
-    return [x, torch.view_as_real(torch.fft.rfft2(kernel, dim=axes)).contiguous().to(x.device).requires_grad_()]
+    (x, mask), gain = inputs, case.options.get("gain")
+    if case.options.get("modes"):  # not every mode has its mirror image, and such a peer may be left out on a GPU
+        return inputs
+    axes = negative_axes(x, case.options["dim"])
+    factors = mask.detach().cpu() + 0j if gain else torch.view_as_complex(mask.detach().cpu())
+    factors = torch.fft.rfftn(torch.fft.irfftn(factors, [x.shape[axis] for axis in axes], axes), dim=axes)
+    return [x, (factors.real if gain else torch.view_as_real(factors)).contiguous().to(x.device).requires_grad_()]
 
 
-def measure_case(case: Case, device: torch.device, thorough: bool) -> Row:
+def measure_case(case: Case, device: torch.device, thorough: bool, compiled: bool = True) -> Row:
     """Without `thorough`, eager PyTorch is the only peer."""
     inputs = case.inputs(device)
-    inputs = _with_hermitian_mask(case, inputs) if case.op == "spectral_filter" else inputs
+    inputs = _with_hermitian_mask(case, inputs) if case.record.function is spectral_filter else inputs
     comparer = Comparer.of(case, device, in_float64=True, inputs=inputs)
-    row = measure(case.label, contenders(case, device, thorough), comparer, thorough)
+    row = measure(case.label, contenders(case, device, thorough, compiled), comparer, thorough)
     return row | {name: row[name] | work for name, work in least_work(case).items() if name in row}

@@ -1,5 +1,6 @@
 """The alternatives, written as their users write them. None pays for freqdg's guards on range or degenerate input."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -10,7 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from freqdg.ops import spectral_filter
 from freqdg.ops.dispatch import kernels_for
+from freqdg.ops.masks import as_integers
 from freqdg.ops.record import Case
 from freqdg.ops.verify import Through
 
@@ -29,29 +32,29 @@ class _DuccFilter(torch.autograd.Function):
     """ducc0's transforms around torch's threaded products, with a hand-written backward."""
 
     @staticmethod
-    def transform(x: Tensor, dim: tuple[int, int]) -> Tensor:
+    def transform(x: Tensor, dim: tuple[int, ...]) -> Tensor:
         array = x.detach().float().numpy()
         return torch.from_numpy(import_module("ducc0").fft.r2c(array, dim, nthreads=torch.get_num_threads()))
 
     @staticmethod
-    def invert(spectrum: Tensor, like: Tensor, dim: tuple[int, int]) -> Tensor:
+    def invert(spectrum: Tensor, like: Tensor, dim: tuple[int, ...]) -> Tensor:
         options = {"forward": False, "inorm": 2, "nthreads": torch.get_num_threads(), "allow_overwriting_input": True}
-        array = import_module("ducc0").fft.c2r(spectrum.numpy(), dim, like.shape[dim[1]], **options)
+        array = import_module("ducc0").fft.c2r(spectrum.numpy(), dim, like.shape[dim[-1]], **options)
         return torch.from_numpy(array).to(like.dtype)
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, mask: Tensor, dim: tuple[int, int], training: bool) -> Tensor:
-        ctx.dim = dim = (dim[0] % x.ndim, dim[1] % x.ndim)
+    def forward(ctx: Any, x: Tensor, mask: Tensor, dim: tuple[int, ...], training: bool) -> Tensor:
+        ctx.dim = dim = tuple(axis % x.ndim for axis in dim)
         spectrum, mask = _DuccFilter.transform(x, dim), torch.view_as_complex(mask.detach())
         ctx.save_for_backward(spectrum, mask)
         return _DuccFilter.invert(spectrum * mask if training else spectrum.mul_(mask), x, dim)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None, None]:
-        (spectrum, mask), (height, width) = ctx.saved_tensors, (grad.shape[d] for d in ctx.dim)
+        (spectrum, mask), sizes = ctx.saved_tensors, [grad.shape[axis] for axis in ctx.dim]
         grad_spectrum = _DuccFilter.transform(grad, ctx.dim)
-        mask_grad = (grad_spectrum * spectrum.conj()).sum_to_size(mask.shape) / (height * width)
-        mask_grad[:, 1 : (width + 1) // 2] *= 2
+        mask_grad = (grad_spectrum * spectrum.conj()).sum_to_size(mask.shape) / math.prod(sizes)
+        mask_grad.narrow(ctx.dim[-1] - grad.ndim, 1, (sizes[-1] - 1) // 2).mul_(2)
         return (
             _DuccFilter.invert(grad_spectrum.mul_(mask.conj()), grad, ctx.dim),
             torch.view_as_real(mask_grad),
@@ -83,7 +86,7 @@ class ArrayEigh(torch.autograd.Function):
         return vectors @ ((inner - inner.mH) * torch.where(gaps == 0, 0, 0.5 / gaps)) @ vectors.mH
 
 
-def contenders(case: Case, device: torch.device, thorough: bool = True) -> list[Contender]:
+def contenders(case: Case, device: torch.device, thorough: bool = True, compiled: bool = True) -> list[Contender]:
     """freqdg under `auto` first. Without `thorough`, eager PyTorch is the only other."""
     gpu, capturable = device.type == "cuda", not case.record.waits
     found = [Contender(OURS, case), Contender(EAGER, case.plain, capturable)]
@@ -100,9 +103,12 @@ def contenders(case: Case, device: torch.device, thorough: bool = True) -> list[
             found.append(
                 Contender("Gram + CuPy", partial(case.record.plain, eigh=ArrayEigh.apply, **case.options), False)
             )
-    if case.op == "spectral_filter" and not gpu and find_spec("ducc0"):
-        dim = case.options["dim"]
+    is_usual_filter = case.record.function is spectral_filter and not any(map(case.options.get, ("gain", "modes")))
+    if is_usual_filter and not gpu and find_spec("ducc0"):
+        dim = as_integers("dim", case.options["dim"])
         found.append(Contender("ducc0", lambda x, mask: _DuccFilter.apply(x, mask, dim, torch.is_grad_enabled())))
-    torch._dynamo.reset()
-    compiled = torch.compile(partial(case.record.plain, **case.options), dynamic=False)
-    return [*found, Contender("torch.compile", compiled, capturable)]
+    if compiled:
+        torch._dynamo.reset()
+        plain = torch.compile(partial(case.record.plain, **case.options), dynamic=False)
+        found.append(Contender("torch.compile", plain, capturable))
+    return found

@@ -1,0 +1,3 @@
+from freqdg.ops.native.spectral_filter import backward, forward
+
+__all__ = ["backward", "forward"]

@@ -1,0 +1,3 @@
+from freqdg.ops.reference.spectral_filter import backward, forward
+
+__all__ = ["backward", "forward"]
