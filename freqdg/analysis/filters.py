@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
+from itertools import combinations
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ import torch
 from matplotlib.figure import Figure
 from torch import Tensor, nn
 
+from freqdg.analysis.page import new_figure, side_by_side, spread
 from freqdg.models.gfnet import Block
 from freqdg.nn import AdaptiveFourierFilter
 
@@ -84,20 +86,26 @@ def measure_spectra(model: nn.Module, images: Mapping[str, Tensor]) -> Spectra:
     return spectra
 
 
+def domain_distance(spectra: Spectra, part: str) -> float:
+    """The root mean square over the rings of two domains' difference in dB, averaged over the pairs and the layers."""
+    levels = [[20 * np.log10(rings.clip(1e-12)) for rings in parts[part].values()] for parts in spectra.values()]
+    return float(np.mean([np.sqrt(np.mean((a - b) ** 2)) for layer in levels for a, b in combinations(layer, 2)]))
+
+
 def _panels(names: list[str], rows: list[str], title: str, size: tuple[float, float]) -> tuple[Figure, dict[str, Any]]:
-    """A column of `rows` for each layer, in as many bands as it takes."""
+    """A column of `rows` for each layer, in as many bands as it takes. Print has one band, of some of the layers."""
+    names = [names[i] for i in spread(len(names), side_by_side(len(names), 1.6))]
     columns = min(len(names), _COLUMNS)
     lines = math.ceil(len(names) / columns) * len(rows)
-    figure = Figure(figsize=(size[0] * columns + 0.5, size[1] * lines + 0.9), layout="constrained")
-    figure.suptitle(title)
+    figure = new_figure(size[0] * columns + 0.5, size[1] * lines, 0.9, title)
     grid, panels = figure.add_gridspec(lines, columns), {}
     for index, name in enumerate(names):
         band, column = divmod(index, columns)
         panels[name] = [figure.add_subplot(grid[band * len(rows) + row, column]) for row in range(len(rows))]
-        panels[name][0].set_title(name, fontsize=10)
+        panels[name][0].set_title(name, fontsize="medium")
         for axes, label in zip(panels[name], rows, strict=True):
-            axes.tick_params(labelsize=8)
-            axes.set_ylabel(label if column == 0 else "", fontsize=9)
+            axes.tick_params(labelsize="small")
+            axes.set_ylabel(label if column == 0 else "", fontsize="small")
     return figure, panels
 
 
@@ -114,7 +122,12 @@ def draw_spectra(spectra: Spectra) -> Figure:
                 top.plot(20 * np.log10(spectra[name]["after"][domain]), color=f"C{index}", label=domain, linewidth=1)
                 for axes, part in zip(below, parts, strict=True):
                     axes.plot(100 * (spectra[name][part][domain] / before - (part == "LFF")), color=f"C{index}")
-    figure.legend(handles=figure.axes[0].lines[1::2], loc="outside lower center", ncols=6, frameon=False)
+    figure.legend(
+        handles=figure.axes[0].lines[1::2], loc="outside lower center", ncols=side_by_side(6, 1.2), frameon=False
+    )
+    if len(next(iter(spectra.values()))["before"]) > 1:
+        before, after = (domain_distance(spectra, part) for part in ("before", "after"))
+        figure.set_label(f"The domains' spectra lie {before:.3f} dB apart before the filters, and {after:.3f} dB after")
     return figure
 
 
@@ -131,5 +144,5 @@ def draw_masks(masks: Mapping[str, Tensor]) -> Figure:
             limit = max(float(np.quantile(np.abs(shown), 0.999)), 1e-9)
             image = axes.imshow(shown, cmap="RdBu_r", vmin=-limit, vmax=limit, aspect="auto", interpolation="nearest")
             axes.set(xticks=[], yticks=[])
-            figure.colorbar(image, ticks=[-limit, 0, limit], format="%.1g").ax.tick_params(labelsize=7)
+            figure.colorbar(image, ticks=[-limit, 0, limit], format="%.1g").ax.tick_params(labelsize="x-small")
     return figure

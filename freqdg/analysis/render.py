@@ -41,11 +41,15 @@ def _markdown(table: Table) -> str:
 
 
 def _latex(table: Table) -> str:
-    header, *rows = (
-        " & ".join(row) + r" \\" for row in _grid(table, lambda name: name.translate(str.maketrans(_LATEX)), r"$\pm$")
-    )
+    """For booktabs. Where rows compete, each column's best mean is bold, as is any that rounds to the same."""
+    header, *rows = _grid(table, lambda name: name.translate(str.maketrans(_LATEX)), r"$\pm$")
+    for column, cells in enumerate(zip(*table.rows.values(), strict=True), 1):
+        means = {row: round(cell.mean, 1) for row, cell in enumerate(cells) if cell.mean is not None}
+        for row in (row for row, mean in means.items() if len(means) > 1 and mean == max(means.values())):
+            rows[row][column] = re.sub(r"^\S+", r"\\textbf{\g<0>}", rows[row][column])
+    first, *others = (" & ".join(row) + r" \\" for row in (header, *rows))
     opening = rf"\begin{{tabular}}{{l{'r' * len(table.columns)}}}"
-    return "\n".join([opening, r"\hline", header, r"\hline", *rows, r"\hline", r"\end{tabular}", ""])
+    return "\n".join([opening, r"\toprule", first, r"\midrule", *others, r"\bottomrule", r"\end{tabular}", ""])
 
 
 def _csv(tables: Sequence[Table]) -> str:

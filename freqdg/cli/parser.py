@@ -104,7 +104,9 @@ def build_parser() -> argparse.ArgumentParser:
     shown.add_argument("--last", action="store_true", help="the last weights' accuracy, not the selected ones'")
 
     analyze = command("analyze", "analysis", "draw a run's curves, confusion matrix, filters and augmentations")
-    analyze.add_argument("run", type=Path, metavar="RUN")
+    analyze.add_argument("run", type=Path, metavar="RUN", help="or a folder of runs, whose curves are overlaid")
+    analyze.add_argument("--format", choices=("png", "pdf", "svg"), default="png")
+    analyze.add_argument("--width", type=float, metavar="INCHES", help="in print (default for pdf and svg: 3.25)")
     analyze.add_argument("--data", metavar="PATH", help=f"{_DATA} (default: the run's own)")
     analyze.add_argument("--images", type=int, default=64, metavar="N", help="per domain, for spectra (default: 64)")
     analyze.add_argument("--out", type=Path, metavar="DIR", help="default: RUN/analysis")

@@ -63,6 +63,13 @@ def test_names_are_escaped_for_latex_and_csv(tables):
     assert rows[4] == ["set", "famlp lre=false", "R&D_50%", "", "", "0", "1"]
 
 
+def test_latex_has_booktabs_rules_and_each_columns_best_in_bold(tables):
+    lines = render(tables, "latex").splitlines()
+    assert (lines[1], lines[3], lines[-2]) == (r"\toprule", r"\midrule", r"\bottomrule")
+    assert lines[4] == r"erm & 65.0 $\pm$ 7.1 & \textbf{81.0} $\pm$ 1.4 & 73.0 $\pm$ 4.2 \\"
+    assert lines[6] == r"famlp lre=true & \textbf{90.0} (1 of 2) & missing & missing \\"
+
+
 def test_the_order_of_the_rates_drops_no_run(tmp_path):
     write_run(tmp_path / "a", "ffdi", 0, 0, 60, rates={"decoder": 0.1, "auxiliary": 0.2})
     write_run(tmp_path / "b", "ffdi", 0, 1, 70, rates={"auxiliary": 0.2, "decoder": 0.1})

@@ -7,11 +7,12 @@ import torch
 from PIL import Image
 
 from freqdg.analysis import figures, filters
+from freqdg.analysis.overlay import sweep_figures
 from freqdg.analysis.run import run_figures
 from freqdg.cli import main
 from freqdg.models.gfnet import GFNet
 from freqdg.nn import AdaptiveFourierFilter
-from tests.runs import arguments, losses, method_for, result
+from tests.runs import arguments, losses, method_for, metrics, result, train
 
 COMMON = {"learning-curves", "confusion", "augmentations"}
 
@@ -54,6 +55,31 @@ def test_an_unfinished_run_whose_data_has_moved(ffdi, data, tmp_path, capsys):
 def test_a_folder_that_is_no_run_is_named_and_left_alone(tmp_path, capsys):
     assert main(["analyze", str(tmp_path)]) == 1
     assert "not a run folder" in capsys.readouterr().err and not list(tmp_path.iterdir())
+
+
+def test_a_sweeps_methods_and_seeds_share_one_plot(data, tmp_path):
+    for method, seed in (("erm", 0), ("erm", 1), ("ffdi", 0)):
+        train(data, tmp_path / f"{method}{seed}", method=method, seed=seed, steps=2)
+    ((_, figure),) = sweep_figures(tmp_path)
+    assert [text.get_text().split()[0] for text in figure.legends[0].texts] == ["erm", "ffdi"]
+    first, second, mean, ffdi, _ = (list(line.get_ydata()) for line in figure.axes[0].lines)
+    assert [first, second] == [pytest.approx(losses(tmp_path / f"erm{seed}")) for seed in (0, 1)]
+    assert mean == pytest.approx(np.add(first, second) / 2)
+    assert ffdi[0] == metrics(tmp_path / "ffdi0")[0]["cross_entropy"]
+    assert main(["analyze", str(tmp_path), "--format", "pdf"]) == 0
+    assert b"/MediaBox [ 0 0 234 " in next(tmp_path.glob("analysis/*.pdf")).read_bytes()
+
+
+@pytest.mark.filterwarnings("error:constrained_layout")
+def test_every_figure_takes_the_columns_width_and_keeps_its_text(ffdi, tmp_path):
+    assert main(["analyze", str(ffdi), "--format", "svg", "--width", "3", "--images", "2", "--out", str(tmp_path)]) == 0
+    pages = [path.read_text() for path in tmp_path.iterdir()]
+    assert len(pages) == 4 and all('width="216pt"' in page and "<text" in page for page in pages)
+
+
+def test_the_distance_between_domains_is_in_decibels():
+    rings = {"a": np.array([1.0, 1]), "b": np.array([10.0, 10]), "c": np.array([1.0, 10])}
+    assert filters.domain_distance({"layer": {"after": rings}}, "after") == pytest.approx((20 + 2 * 200**0.5) / 3)
 
 
 def test_a_wave_lands_in_its_ring():
