@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 
 from torch import nn
 from torch.fx import Proxy
+from torch.fx.proxy import TraceError
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -13,16 +14,21 @@ F = TypeVar("F", bound=Callable[..., Any])
 def fx_leaf(function: F) -> F:
     """For a function of tensors, or a module's `forward`."""
 
+    def recorded(tracer: Any, arguments: tuple[Any, ...], options: dict[str, Any]) -> Proxy:
+        if not (arguments and isinstance(module := arguments[0], nn.Module)):
+            return tracer.create_proxy("call_function", leaf, arguments, options)
+        if type(module).forward is not leaf or not (path := tracer.path_of_module(module)):
+            raise TraceError(
+                f"torch.fx cannot look inside a {type(module).__name__}; make it a leaf of a larger module"
+            )
+        return tracer.create_proxy("call_module", path, arguments[1:], options)
+
     @wraps(function)
     def leaf(*arguments: Any, **options: Any) -> Any:
         for x in (*arguments, *options.values()):
             if isinstance(x, Proxy):
-                tracer: Any = x.tracer
-                if arguments and isinstance(arguments[0], nn.Module):
-                    return tracer.create_proxy(
-                        "call_module", tracer.path_of_module(arguments[0]), arguments[1:], options
-                    )
-                return tracer.create_proxy("call_function", leaf, arguments, options)
+                return recorded(x.tracer, arguments, options)
         return function(*arguments, **options)
 
+    leaf.__code__ = leaf.__code__.replace(co_name=function.__name__)  # Dynamo limits the graphs of each code object
     return leaf  # type: ignore[return-value]

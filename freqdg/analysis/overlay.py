@@ -9,10 +9,10 @@ from matplotlib.figure import Figure
 
 from freqdg.analysis.figures import running_mean
 from freqdg.analysis.page import new_figure
-from freqdg.analysis.runs import Run, find_runs, labels
+from freqdg.analysis.runs import Run, by_data, find_runs, labels
 from freqdg.errors import UserError
 from freqdg.training.metrics import VALIDATION, read_rows
-from freqdg.training.plan import data_name, slug
+from freqdg.training.plan import slug
 
 Curve = dict[float, float]
 
@@ -45,9 +45,9 @@ def _overlaid(title: str, variants: Mapping[str, Sequence[tuple[Curve, Curve]]])
 def sweep_figures(root: Path) -> Iterator[tuple[str, Figure]]:
     """One for each data set and choice of targets. A search's trials are drawn as its seeds are."""
     groups: dict[tuple[str, str], dict[str, list[Run]]] = defaultdict(lambda: defaultdict(list))
-    for run in find_runs([root]):
-        if read_rows(run.folder):
-            groups[data_name(run.config["data"]), ", ".join(run.targets)][run.variant].append(run)
+    for data, runs in by_data(run for run in find_runs([root]) if read_rows(run.folder)).items():
+        for run in runs:
+            groups[data, ", ".join(run.targets)][run.variant].append(run)
     if not groups:
         raise UserError(f"no run in {root} has logged a step yet")
     for (data, targets), variants in groups.items():

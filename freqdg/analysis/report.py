@@ -1,15 +1,14 @@
 """Gathering runs into tables: a row per variant, a column per target, mean and deviation over seeds."""
 
 import statistics
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from freqdg.analysis.runs import Run, find_runs, labels, spelt
+from freqdg.analysis.runs import Run, by_data, find_runs, labels, spelt
 from freqdg.errors import UserError
-from freqdg.training.plan import data_name
 
 
 @dataclass(frozen=True)
@@ -89,7 +88,7 @@ def _row(runs: list[Run], columns: list[str], own: Sequence[str], metric: str) -
     return [*(cell([target]) for target in columns), cell(own)], picks
 
 
-def _table(runs: list[Run], metric: str) -> Table:
+def _table(title: str, runs: list[Run], metric: str) -> Table:
     def targets_of(some: list[Run]) -> list[str]:
         return [name for name in runs[0].description["data"]["domains"] if any(name in run.targets for run in some)]
 
@@ -101,7 +100,7 @@ def _table(runs: list[Run], metric: str) -> Table:
         own = targets_of(variants[variant]) if variants[variant][0].config.get("sources") else left_out
         rows[label], picked = _row(variants[variant], columns, own or [""], metric)
         picks += [[label, *pick] for pick in picked]
-    return Table(data_name(runs[0].config["data"]), [*columns, "mean"], rows, picks)
+    return Table(title, [*columns, "mean"], rows, picks)
 
 
 def build_tables(folders: Sequence[Path], metric: str = "accuracy") -> list[Table]:
@@ -110,11 +109,4 @@ def build_tables(folders: Sequence[Path], metric: str = "accuracy") -> list[Tabl
     `metric` is a target's `accuracy` or `last_accuracy`, or `validation_accuracy`. Whichever it is, a search's trial is
     picked by the last, for each target and seed.
     """
-    by_data = defaultdict(list)
-    for run in find_runs(folders):
-        by_data[run.description["data"]["fingerprint"], run.description["data"].get("content")].append(run)
-    tables = [(_table(runs, metric), names[:4] + (content or "")[:4]) for (names, content), runs in by_data.items()]
-    titles = Counter(table.title for table, _ in tables)
-    return [
-        replace(table, title=f"{table.title} ({tag})") if titles[table.title] > 1 else table for table, tag in tables
-    ]
+    return [_table(title, runs, metric) for title, runs in by_data(find_runs(folders)).items()]

@@ -45,7 +45,7 @@ def run_figures(folder: Path, data: str | None, count: int, device: torch.device
 
     kind = known_method(description["config"]["method"])
     with blamed_on(f"{folder / files.CONFIG} does not fit its method"):
-        config = kind.Settings(**description["config"])
+        config = kind.Settings.from_plain(description["config"])
     try:
         catalog = config.open_data(data)
     except UserError as error:

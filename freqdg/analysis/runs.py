@@ -1,6 +1,7 @@
 """Finding runs, finished or not, and naming the variants that they are of."""
 
 import json
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
@@ -11,6 +12,7 @@ from freqdg.errors import UserError
 from freqdg.training.config import Config
 from freqdg.training.identity import Description, acting_settings, completed, key_of
 from freqdg.training.methods import METHODS
+from freqdg.training.plan import data_name
 from freqdg.training.run_folder import CONFIG, RESULT, STATE, read_record
 from freqdg.training.settings import load_config, recipe_names
 from freqdg.training.sweep import SWEEP
@@ -36,6 +38,11 @@ class Run:
     @property
     def targets(self) -> list[str]:
         return targets_of(self.description)
+
+    @property
+    def data(self) -> tuple[str, str]:
+        """The digests of its images' names and of their contents."""
+        return self.description["data"]["fingerprint"], self.description["data"].get("content") or ""
 
     @property
     def base(self) -> Description:
@@ -112,6 +119,18 @@ def _unusual(own: Mapping[str, Any]) -> set[str]:
     return {key for key in keys if all(usual.get(key) != own[key] for usual in _usual_settings(own["method"]))}
 
 
+def by_data(runs: Iterable[Run]) -> dict[str, list[Run]]:
+    """Under each data set's name, which has part of its digests if another has that name too."""
+    groups = defaultdict(list)
+    for run in runs:
+        groups[run.data].append(run)
+    names = [data_name(group[0].config["data"]) for group in groups.values()]
+    return {
+        name + f" ({fingerprint[:4]}{content[:4]})" * (names.count(name) > 1): group
+        for name, ((fingerprint, content), group) in zip(names, groups.items(), strict=True)
+    }
+
+
 def spelt(value: Any) -> str:
     if isinstance(value, list) and all(isinstance(item, str) for item in value):
         return "+".join(value)
@@ -126,7 +145,7 @@ def labels(variants: Mapping[str, Sequence[Run]]) -> dict[str, str]:
         for key in ("weights", "init_from"):
             own[key] = own[key] and f"{Path(own[key]).name}@{run.base.get('weights_content') or own[key]}"
         settings[variant] = {key: value for key, value in own.items() if key not in ("target", "seed")}
-    found = {}
+    found, uses = {}, Counter[str]()
     for variant, own in settings.items():
         runs = variants[variant]
         shown = {key for key in own if any(other.get(key, own[key]) != own[key] for other in settings.values())}
@@ -134,5 +153,7 @@ def labels(variants: Mapping[str, Sequence[Run]]) -> dict[str, str]:
         named = {key: spelt(value) for key, value in own.items() if key in shown and value is not None}
         named = {key: text for key, text in named.items() if text} | runs[0].search.get("ranges", {})
         words = [f"{key}={text}" for key, text in named.items() if key not in ("method", "backbone")]
-        found[variant] = " ".join([own["method"], *filter(None, [named.get("backbone")]), *words])
+        label = " ".join([own["method"], *filter(None, [named.get("backbone")]), *words])
+        uses[label] += 1  # two searches may differ only in what they start from
+        found[variant] = label + f" ({uses[label]})" * (uses[label] > 1)
     return found

@@ -49,21 +49,23 @@ def _class_name(label: Any, classes: Any) -> str:
     return str(classes[label] if classes else int(label))
 
 
-def _labelled(dataset: Any, index: int) -> tuple[Any, Any]:
-    """An item, and the `classes` of the data set that it comes from."""
-    if isinstance(dataset, Subset):
-        return _labelled(dataset.dataset, dataset.indices[index])
-    if isinstance(dataset, ConcatDataset):
+def _classes(dataset: Any, index: int) -> Any:
+    """Of the data set that an item comes from. A wrapper that makes its own items may have relabelled them."""
+    if hasattr(dataset, "classes"):
+        return dataset.classes
+    if type(dataset).__getitem__ is Subset.__getitem__:
+        return _classes(dataset.dataset, dataset.indices[index])
+    if type(dataset).__getitem__ is ConcatDataset.__getitem__:
         part = int(np.searchsorted(dataset.cumulative_sizes, index, "right"))
-        return _labelled(dataset.datasets[part], index - [0, *dataset.cumulative_sizes][part])
-    return dataset[index], getattr(dataset, "classes", None)
+        return _classes(dataset.datasets[part], index - [0, *dataset.cumulative_sizes][part])
+    return None
 
 
 def _items(domain: str, dataset: Any) -> Iterator[tuple[Image.Image, str]]:
     if isinstance(dataset, (IterableDataset, str)) or not hasattr(dataset, "__getitem__") or not len(dataset):
         raise UserError(f"data[{domain!r}] must be a data set with a length and items, and not empty")
     for index in range(len(dataset)):
-        item, classes = _labelled(dataset, index)
+        item, classes = dataset[index], _classes(dataset, index)
         try:
             if not isinstance(item, (tuple, list)) or len(item) != 2:
                 raise ValueError("it must be a pair (image, label)")

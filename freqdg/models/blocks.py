@@ -22,7 +22,7 @@ _BLOCKS = (
     *(vision.resnet.BasicBlock, vision.resnet.Bottleneck, vision.convnext.CNBlock),
     *(vision.swin_transformer.SwinTransformerBlock, vision.vision_transformer.EncoderBlock),
 )
-_MOST_PREFIX = 8  # class and register tokens before a square grid
+_MOST_PREFIX = 8  # class and register tokens before the grid
 
 
 @dataclass(frozen=True)
@@ -132,6 +132,15 @@ def _blank_image(model: nn.Module, size: int) -> Tensor:
     return stem.weight.new_zeros(1, stem.in_channels, size, size)
 
 
+def _beyond_grid(tokens: int, example: Tensor) -> int:
+    """The fewest leading tokens that leave a grid of an image's shape."""
+    for prefix in range(min(_MOST_PREFIX + 1, tokens) if example.ndim == 4 else 0):
+        rows = round(math.sqrt((tokens - prefix) * example.shape[2] / example.shape[3]))
+        if rows * round(rows * example.shape[3] / example.shape[2]) == tokens - prefix:
+            return prefix
+    return 0
+
+
 def find_entries(
     model: nn.Module,
     blocks: Mapping[str, nn.Module],
@@ -167,8 +176,7 @@ def find_entries(
         attention = [m for m in blocks[name].modules() if isinstance(m, nn.MultiheadAttention)]
         second = len(shape) == 3 and any(not m.batch_first for m in attention)
         sizes = shape[:1] if second else shape[2:] if leads else shape[1:-1]
-        beyond = sizes[0] - math.isqrt(sizes[0]) ** 2 if len(sizes) == 1 and first.ndim == 4 else 0
-        own = getattr(model, "num_prefix_tokens", beyond * (beyond <= _MOST_PREFIX)) * (len(sizes) == 1)
+        own = getattr(model, "num_prefix_tokens", _beyond_grid(sizes[0], first)) if len(sizes) == 1 else 0
         entries[name] = Entry(tuple(sizes), shape[1 if leads else -1], leads, second, own if prefix is None else prefix)
         if not 0 <= entries[name].prefix < math.prod(sizes):
             raise UserError(f"prefix is {prefix}; it must be fewer than the {math.prod(sizes)} tokens at {name}")

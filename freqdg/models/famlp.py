@@ -73,6 +73,9 @@ def add_fourier_filters(
         layer = AdaptiveFourierFilter(entry.tokens, entry.channels, width, rank, lff, lre, like.device, like.dtype)
         block.add_module("fourier_filter", layer.train(block.training))
         block.register_forward_pre_hook(_FilterInput(entry), with_kwargs=True)
+    for encoder in model.modules():
+        if isinstance(encoder, nn.TransformerEncoder):  # in inference it would hand its layers nested tensors
+            encoder.use_nested_tensor = False
     masks = [f"{name}.fourier_filter.weight".lstrip(".") for name in blocks if lff]
     vars(model)["no_weight_decay"] = partial(set, [*getattr(model, "no_weight_decay", tuple)(), *masks])
     return model

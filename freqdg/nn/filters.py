@@ -23,7 +23,7 @@ class SpectralFilter(nn.Module):
         channels_first: with `channels`, filter `[..., channels, *size]` instead.
         dim: the transformed axes, where they are not those. The channels are still the last axis, or with
             `channels_first` the one before these.
-        gain, modes: as in `freqdg.ops.spectral_filter`. A mask on the lowest modes serves every size as it is.
+        gain, modes: as in `freqdg.ops.spectral_filter`. A mask on the lowest modes is never resampled.
     """
 
     def __init__(

@@ -88,12 +88,17 @@ def _purified(gram: Tensor, rank: int) -> Tensor:
     return torch.while_loop(lambda step, _: step < _PURIFICATIONS, purify, (first, start))[1]
 
 
+def _leading(gram: Tensor, rank: int) -> Tensor:
+    """Eigenvectors. One NaN would make `eigh` refuse the whole batch."""
+    return torch.linalg.eigh(torch.where(gram.isfinite(), gram, 0))[1][..., -rank:]
+
+
 def _project(x: Tensor, rank: int) -> Tensor:
     """For real matrices."""
     wide = x.double()
     if torch.onnx.is_in_onnx_export():
         return (wide @ _purified(wide.mT @ wide, rank)).to(x.dtype)
-    kept = torch.linalg.eigh(wide.mT @ wide)[1][..., -rank:]
+    kept = _leading(wide.mT @ wide, rank)
     return (wide @ kept @ kept.mT).to(x.dtype)
 
 
@@ -101,7 +106,7 @@ def _project_pairs(re: Tensor, im: Tensor, rank: int) -> tuple[Tensor, Tensor]:
     """As a real matrix of twice the size, which has each singular value twice."""
     if not torch.onnx.is_in_onnx_export():
         wide = torch.complex(re.double(), im.double())
-        kept = torch.linalg.eigh(wide.mH @ wide)[1][..., -rank:]
+        kept = _leading(wide.mH @ wide, rank)
         parts = torch.view_as_real(wide @ kept @ kept.mH).to(re.dtype)
         return parts[..., 0], parts[..., 1]
     both = _project(torch.cat([torch.cat([re, im], 2), torch.cat([-im, re], 2)], 1), 2 * rank)[:, : re.shape[1]]

@@ -1,8 +1,11 @@
 """The settings that every run has. A method's `Settings` adds its own."""
 
-from typing import Annotated, Any, ClassVar, Literal
+import json
+from collections.abc import Mapping
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PrivateAttr
+from pydantic_core import to_jsonable_python
 
 from freqdg.data import Catalog, open_dataset
 from freqdg.errors import UserError
@@ -72,6 +75,11 @@ class Config(BaseModel):
     backend: Literal["auto", "reference", "native", "triton"] = "auto"
     precision: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
     compile: bool = False
+
+    @classmethod
+    def from_plain(cls, settings: Mapping[str, Any]) -> Self:
+        """As files and flags spell them: a list may stand for a tuple, and a string for a path or an enum."""
+        return cls.model_validate_json(json.dumps(dict(settings), default=to_jsonable_python))
 
     def architecture(self) -> dict[str, Any]:
         """The fields of `ModelSpec` that the method sets."""

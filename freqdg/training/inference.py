@@ -51,7 +51,7 @@ def save_model(
 ) -> None:
     record = {"spec": asdict(spec), "classes": classes, "preprocess": asdict(preprocess_for(spec)), **selection}
     if config and config._method.extend is not Method.extend:
-        record["extension"] = {"method": config.method, "settings": config.model_dump(exclude={*PATHS})}
+        record["extension"] = {"method": config.method, "settings": config.model_dump(mode="json", exclude={*PATHS})}
     write_tensors(path, model.state_dict(), record)
 
 
@@ -80,7 +80,7 @@ def load_model(run_dir: str | Path, device: torch.device | str = "cpu") -> Any:
         model: Any = build_model(stored_spec(path, record), pretrained=False)
         if extension:
             method = known_method(extension["method"])
-            model = method.extend(model, method.Settings(**extension["settings"]))
+            model = method.extend(model, method.Settings.from_plain(extension["settings"]))
         model.load_state_dict(tensors)
     stored = record["preprocess"]
     model.classes = list(record["classes"])

@@ -94,12 +94,12 @@ def _jobs_of(grid: Grid, settings: dict[str, Any], variant: Sequence[str], catal
     for trial, drawn in enumerate(_trials(grid, settings, config)):
         plan = make_plan(drawn, catalog, world)
         plans.setdefault(key_of(plan.description), (trial, plan))
-    (_, base), *others = plans.values()
-    row = slug("-".join([config.method, *acting, *["search"] * bool(others)]))
-    name = f"{row}/{slug(base.protocol)}/seed{config.seed}"
-    if not others:
-        return [Job(name, base, varied)]
+    base = next(iter(plans.values()))[1]
     ranges = {drawn.key: str(drawn) for drawn in grid.ranges if _has(config, drawn.key)}
+    row = slug("-".join([config.method, *acting, *["search"] * bool(ranges)]))
+    name = f"{row}/{slug(base.protocol)}/seed{config.seed}"
+    if not ranges:
+        return [Job(name, base, varied)]
     search = {"ranges": ranges, "base": base.description}
     return [Job(f"{name}/trial{trial}", plan, varied, search | {"trial": trial}) for trial, plan in plans.values()]
 

@@ -95,6 +95,8 @@ class _Loop:
     def read_losses(self) -> float:
         """Logs the steps since the last read, and returns the latest loss."""
         world, unread, self.unread = self.stepper.world, self.unread, []
+        if (names := [list(losses) for losses in unread]) != world.from_leader(names):
+            raise UserError(f"{self.plan.config.method}'s forward must return the same keys in every process")
         totals = world.total(torch.stack([loss for losses in unread for loss in losses.values()]))
         numbers = iter((totals / world.size).tolist())
         for step, losses in enumerate(unread, self.tally.step - len(unread)):

@@ -20,7 +20,6 @@ from freqdg.training.config import FROM_PYTHON, PATHS, Config
 from freqdg.training.device import fastest_precision
 from freqdg.training.identity import differences, key_of
 from freqdg.training.inference import model_path
-from freqdg.training.methods import code_digest
 from freqdg.training.methods.base import Task
 from freqdg.training.run_folder import CONFIG, read_record
 from freqdg.training.world import World
@@ -142,7 +141,7 @@ def make_plan(config: Config, catalog: Catalog, world: World) -> Plan:
         "idle": sorted(config.idle()),
         "data": {**digests, "domains": names, "sources": task.sources, "classes": catalog.classes, **sizes},
         "weights_content": _file_digest(model_path(config.init_from) if config.init_from else config.weights),
-        "method_code": code_digest(config._method),
+        "method_code": config._method._code,
         "steps": steps,
         "batch_size": batch_size,
         "processes": world.size,

@@ -24,9 +24,9 @@ def were_seen(marks: np.ndarray, store: ImageStore, indices: np.ndarray) -> np.n
 
 
 def store_marks(folder: Path, store: ImageStore, partition: Partition, init_from: str | None) -> str | None:
-    """A fine-tuned model has its origin's too. Returns a warning if those include images of a target."""
-    inherited = read_marks(init_from) if init_from else None
-    inherited = np.zeros(0, np.uint64) if inherited is None else inherited
+    """A fine-tuned model has its origin's too. Returns a warning if those may include images of a target."""
+    if (inherited := read_marks(init_from) if init_from else np.zeros(0, np.uint64)) is None:
+        return f"{init_from} has no record of the images that it trained on, which may include a target's"
     marks = np.union1d(store.marks(np.concatenate(partition.train)), inherited)
     files.write_tensors(folder / files.SEEN, {"marks": torch.from_numpy(marks.view(np.int64))}, {})
     if count := were_seen(inherited, store, partition.target).sum():

@@ -1,6 +1,7 @@
 """From a recipe and overriding settings to a run's configuration."""
 
 import difflib
+import inspect
 import tomllib
 from collections.abc import Mapping, Sequence
 from importlib.resources import files
@@ -8,6 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from pydantic import ValidationError
+from pydantic_core import PydanticSerializationError
 
 from freqdg.data.text import read_text
 from freqdg.errors import UserError
@@ -36,7 +38,9 @@ def recipe_names() -> list[str]:
 def _validated(kind: type[Config], settings: Mapping[str, Any], source: str, whole: bool = True) -> Any:
     """Unless the settings are `whole`, only each value is checked, and not how they go together."""
     try:
-        return kind(**settings)
+        return kind.from_plain(settings)
+    except PydanticSerializationError as error:
+        raise UserError(f"{source}: a setting must be a plain value, as a recipe could hold it ({error})") from None
     except ValidationError as error:
         problems = []
         for problem in error.errors():
@@ -160,15 +164,13 @@ def load_config(recipe: str | None, overrides: Settings, beside: Sequence[str] =
     defaults = [] if alone else _read_recipe(_default_recipe(_general(layers), method))[0]
     method = method or find_method(_general(defaults).method)
     kind, others = method.Settings, [other.Settings for other in (*METHODS.values(), *map(find_method, beside))]
-    redefined = {
-        key: kind.model_fields[key].default
-        for key, field in Config.model_fields.items()
-        if kind.model_fields[key].default != field.default
-    }
+    declared = {key for owner in kind.__mro__[: kind.__mro__.index(Config)] for key in inspect.get_annotations(owner)}
+    general = Config().model_dump(include=declared)
+    redefined = {key: kind.model_fields[key].get_default(call_default_factory=True) for key in general}
     settings: Settings = {}
     for layer in (*defaults, _Layer(name_of(method), redefined), *layers):
         settings = _overlay(settings, _own_part(layer, kind, others), layer.source)
-    config = _validated(kind, settings | {"method": name_of(method)}, "settings")
+    config = _validated(kind, general | settings | {"method": name_of(method)}, "settings")
     config._method = method
     return config
 

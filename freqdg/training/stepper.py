@@ -59,7 +59,8 @@ class Stepper:
         averages = config.average_from is not None
         self.average = AveragedModel(method.model, multi_avg_fn=_average, use_buffers=True).eval() if averages else None
         # DDP must be told if a parameter can go without a gradient. In a user's method that may vary from step to step.
-        self.some_unused = bool(self.head_steps) or type(method) not in METHODS.values()
+        self.is_users = type(method) not in METHODS.values()  # its forward may also take gradients of its own
+        self.some_unused = bool(self.head_steps) or self.is_users
         self.train_mode()
 
     @cached_property
@@ -87,7 +88,7 @@ class Stepper:
     def rehearse(self, batch: Batch) -> None:
         """An eager forward that changes nothing. Bad settings fail here, and `auto` chooses before any tracing."""
         buffers = {name: x.clone() for name, x in self.method.named_buffers()}
-        with torch.set_grad_enabled(self.world.size > 1):
+        with torch.set_grad_enabled(self.world.size > 1 or self.is_users):
             losses = self._losses(self.method.eval(), batch, 0)
         if not (isinstance(losses, dict) and "loss" in losses and all(_is_scalar(x) for x in losses.values())):
             raise UserError(f'{self.config.method}\'s forward must return a dict of scalar tensors, with "loss" in it')

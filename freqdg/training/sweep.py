@@ -14,6 +14,7 @@ import torch
 
 from freqdg.errors import UserError, explanation
 from freqdg.training import run_folder as files
+from freqdg.training.config import MODEL_GROUPS
 from freqdg.training.jobs import Job
 from freqdg.training.plan import Plan
 from freqdg.training.worker import RECIPE, Worker
@@ -32,7 +33,10 @@ def make_workers(device: str | None, jobs: int) -> list[Worker]:
 
 
 def _recipe(plan: Plan) -> str:
-    return tomli_w.dumps({"extends": False} | plan.config.model_dump(exclude_none=True))
+    """Without the rates of other methods' parts, which its worker would not know."""
+    config = plan.config
+    rates = {group: rate for group, rate in config.rates.items() if group in (*MODEL_GROUPS, *config.parts)}
+    return tomli_w.dumps({"extends": False} | config.model_dump(mode="json", exclude_none=True) | {"rates": rates})
 
 
 def run_sweep(jobs: Sequence[Job], root: Path, workers: Sequence[Worker]) -> list[str]:

@@ -44,8 +44,8 @@ def draw_noise(images: Tensor, radius: int) -> tuple[Tensor, Tensor]:
 class AmplitudeMix(Transform):
     """Blends each image's amplitude spectrum with a partner's, and keeps its phase.
 
-    Partners are the second argument's images, one for each. Otherwise they are drawn from `partners`, or else from the
-    batch itself.
+    Partners are `others`, one for each image. Otherwise they are drawn from `partners`, or else from the batch itself.
+    Without `partners`, a second argument that is an image is `others`.
 
     Args:
         alpha: the partner's weight is drawn from U(0, alpha), or from U(low, high) for a pair.
@@ -95,7 +95,7 @@ class AmplitudeMix(Transform):
         )
 
     def forward(self, images: Any, *labels: Any, others: Any = None) -> Any:
-        if others is None and len(labels) == 1 and (labels[0] is None or is_image(labels[0])):
+        if others is None and self.partners is None and len(labels) == 1 and (labels[0] is None or is_image(labels[0])):
             others, labels = labels[0], ()
         if others is None:
             return super().forward(images, *labels)

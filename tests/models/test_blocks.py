@@ -75,6 +75,33 @@ def test_timms_optimiser_feature_extractor_and_pickling_take_the_result():
 def test_fx_keeps_our_modules_and_ops_whole():
     model, x = stirred(nn.Sequential(SpectralFilter((4, 4)), BilinearClassifier(3, 3, 2))), torch.rand(2, 3, 4, 4)
     assert torch.equal(torch.fx.symbolic_trace(model)(x), model(x))
+    residual = type("Residual", (SpectralFilter,), {"forward": lambda self, x: x + SpectralFilter.forward(self, x)})
+    with pytest.raises(torch.fx.proxy.TraceError, match="inside a Residual"):
+        torch.fx.symbolic_trace(nn.Sequential(residual((4, 4))))
+
+
+@pytest.mark.parametrize("prefix", [0, 1, 5])
+def test_class_tokens_are_told_from_a_grid_that_is_not_square(prefix):
+    class Tokens(nn.Module):
+        def forward(self, images):
+            return torch.zeros(1, prefix + 4 * 5, 8)
+
+    model = add_fourier_filters(
+        nn.Sequential(Tokens(), nn.Linear(8, 8)), target_modules="1", example_inputs=torch.ones(1, 3, 32, 40)
+    )
+    assert filters(model)[0].tokens == 20
+
+
+@torch.no_grad()
+def test_an_encoder_with_padding_runs_in_inference():
+    model, x = (
+        nn.TransformerEncoder(nn.TransformerEncoderLayer(8, 2, 8, batch_first=True), 1).eval(),
+        torch.randn(2, 6, 8),
+    )
+    padding = (torch.arange(6) > 3).expand(2, 6)
+    before = model(x, src_key_padding_mask=padding)
+    add_fourier_filters(model, target_modules=["0"], example_inputs=x)
+    assert error(model(x, src_key_padding_mask=padding)[:, :4], before[:, :4]) < 1e-4
 
 
 def test_hugging_face_models_by_the_names_of_their_layers(monkeypatch):

@@ -33,7 +33,9 @@ def as_real(x):
 
 
 def in_onnx(module, inputs, shapes):
-    model = torch.onnx.export(module.eval(), (inputs,), dynamic_shapes=(shapes,), verbose=False).model_proto
+    model = torch.onnx.export(
+        module.eval(), (inputs,), dynamic_shapes=(shapes,), verbose=False, optimize=False
+    ).model_proto
     session = onnxruntime.InferenceSession(model.SerializeToString())
     names = [given.name for given in session.get_inputs()]
 

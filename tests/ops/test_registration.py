@@ -139,6 +139,17 @@ def test_compiles_with_every_size_symbolic(sample):
     assert_close(gradients(compiled, inputs), gradients(sample.oracle, inputs))
 
 
+def test_each_op_has_its_own_allowance_of_graphs():
+    torch._dynamo.reset()
+    with torch._dynamo.config.patch(recompile_limit=1):
+        for sample in (SAMPLES["plane"], SAMPLES["pool"]):
+            compiled, inputs = (
+                torch.compile(getattr(freqdg.ops, sample.name), backend="eager", fullgraph=True),
+                sample.make(2),
+            )
+            assert torch.equal(compiled(*inputs), sample(*inputs))
+
+
 def test_compiled_code_follows_the_back_end_in_force(ran):
     torch._dynamo.reset()
     compiled, inputs = (

@@ -48,6 +48,18 @@ def test_each_data_set_may_number_its_classes_its_own_way(data, tmp_path):
     assert freqdg.load_model(tmp_path).classes == list(CLASSES)
 
 
+def test_a_subset_that_makes_its_own_items_is_read_through_them(data, tmp_path):
+    class Merged(Subset):
+        __getitems__ = None
+
+        def __getitem__(self, index):
+            image, label = super().__getitem__(index)
+            return image, min(label, 1)
+
+    train({name: Merged(ImageFolder(data / name), range(30)) for name in DOMAINS}, tmp_path, steps=1)
+    assert freqdg.load_model(tmp_path).classes == ["0", "1"]
+
+
 def test_other_images_are_another_run(tmp_path):
     def sets(seed):
         images = torch.rand(2, 12, 1, 8, 8, generator=torch.Generator().manual_seed(seed))

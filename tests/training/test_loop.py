@@ -5,6 +5,7 @@ import signal
 import subprocess
 import sys
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -78,13 +79,18 @@ def test_mixed_precision_and_captured_steps_learn_on_the_gpu(data, tmp_path, met
     assert result(tmp_path)["target_accuracy"] > 80
 
 
-def test_a_compiled_run_has_the_same_losses(data, tmp_path):
+@pytest.mark.parametrize("method", ["ffdi", "groupdro"])
+def test_a_compiled_run_is_one_graph_with_the_same_losses(data, tmp_path, monkeypatch, method):
+    """Inductor would take two minutes here. The modules' tests put the ops through it."""
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="aot_eager"))
+    torch._dynamo.reset()
     before = torch._dynamo.utils.counters["stats"]["unique_graphs"]
     for compiled in ("true", "false"):
-        assert train(data, tmp_path / compiled, "--set", f"compile={compiled}", "learning_rate=0.001", steps=4) == 0
+        flags = "--set", f"compile={compiled}", "learning_rate=0.001"
+        assert train(data, tmp_path / compiled, *flags, method=method, steps=4) == 0
     assert torch._dynamo.utils.counters["stats"]["unique_graphs"] == before + 1
     assert losses(tmp_path / "true") == pytest.approx(losses(tmp_path / "false"), rel=1e-4)
-    assert result(tmp_path / "true")["backends"] == dict.fromkeys(OPS["ffdi"], "native")
+    assert result(tmp_path / "true")["backends"] == dict.fromkeys(OPS[method], "native")
 
 
 def test_a_run_tells_its_speed_and_each_source_in_plain_lines_and_drops_its_resume_state(data, tmp_path, capsys):

@@ -28,7 +28,11 @@ def my_net(pretrained=False, num_classes=0, **_):
 
 class Tempered(freqdg.Method):
     class Settings(freqdg.Method.Settings):
+        parts = {"offsets": "model"}
         heat: float = 2.0
+        widths: tuple[int, ...] = (1, 2)
+        steps: int | None = 100
+        learning_rate: float = 0.001
         radius: float = 0.5
         weight_decay: float = 0.125
 
@@ -43,6 +47,7 @@ class Tempered(freqdg.Method):
 
     def forward(self, batch, images):
         self.calls += 1
+# a comment in the margin
         logits = self.model(images) / self.config.heat + self.offset
         return {"loss": nn.functional.cross_entropy(logits, batch.labels), "calls": self.calls}
 """
@@ -61,6 +66,10 @@ def mine(tmp_path, monkeypatch):
 def test_its_own_defaults_are_not_overruled_by_our_recipes(mine):
     config = load_config(None, {"method": f"{mine}:Tempered", "backbone": "digits_cnn"})
     assert (config.heat, config.radius, config.weight_decay, config.flip) == (2, 0.5, 0.125, False)
+    assert (config.steps, config.learning_rate) == (100, 0.001)
+    assert load_config(None, {"method": f"{mine}:Tempered", "epochs": 3, "widths": [4]}).model_dump(
+        include={"steps", "widths"}
+    ) == {"steps": None, "widths": (4,)}
     with pytest.raises(UserError, match=r"unknown key 'haet' \(is it 'heat'"):
         load_config(None, {"method": f"{mine}:Tempered", "haet": 1})
 
@@ -94,12 +103,22 @@ def test_other_code_is_another_run_but_another_comment_is_not(mine, data, tmp_pa
         edited("+= 1", "+= 2")
 
 
+def test_a_forward_may_take_gradients_of_its_own(data, tmp_path):
+    class Irm(freqdg.Method):
+        def forward(self, batch, images):
+            scale = torch.ones((), requires_grad=True)
+            error = torch.nn.functional.cross_entropy(self.model(images) * scale, batch.labels)
+            return {"loss": error + torch.autograd.grad(error, scale, create_graph=True)[0] ** 2}
+
+    assert train(data, tmp_path, method=Irm, steps=2)["selected_step"] in (1, 2)
+
+
 def test_a_sweep_gives_it_its_variants_and_a_stored_file_imports_nothing(mine, data, tmp_path, capfd):
     flags = ["--data", str(data), "--import", mine, "--backbone", f"{mine}_net", "--steps", "2", "--image-size", "16"]
     flags += ["--target", "Art", "--seed", "0", "--out", "sweep", "--variant", "heat=1", "--variant", "heat=3"]
-    assert main(["sweep", *flags, "--methods", "erm", f"{mine}:Tempered"]) == 0
+    assert main(["sweep", *flags, "--set", "rates.offsets=0.1", "--methods", "erm", f"{mine}:Tempered"]) == 0
     rows = build_tables([tmp_path / "sweep"])[0].rows
-    assert [label.split()[-1] for label in rows][1:] == ["heat=1.0", "heat=3.0"] and all(
+    assert [word for label in rows for word in label.split() if "heat" in word] == ["heat=1.0", "heat=3.0"] and all(
         r[0].values for r in rows.values()
     )
     path = next(tmp_path.glob("sweep/*heat=1/Art/seed0/model.safetensors"))

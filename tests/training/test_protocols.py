@@ -92,6 +92,11 @@ def test_fine_tuning_starts_from_the_whole_model_and_names_a_target_that_it_has_
     assert differing(origin, tmp_path) == set() and "trained on 27 of the target images" in capsys.readouterr().out
 
 
+def test_an_origin_with_no_record_of_its_images_is_not_taken_to_have_seen_none(origin, data, tmp_path, capsys):
+    train(data, tmp_path / "run", **STILL, init_from=shutil.copy(origin / "model.safetensors", tmp_path))
+    assert "no record of the images" in capsys.readouterr().out and not (tmp_path / "run/seen.safetensors").exists()
+
+
 def test_other_classes_get_a_new_head_even_if_there_are_as_many(origin, data, tmp_path):
     other = shutil.copytree(data, tmp_path / "other")
     for name in DOMAINS:

@@ -80,6 +80,23 @@ def test_a_method_without_the_setting_runs_once_and_whole_numbers_stay_whole(swe
     assert json.loads((tmp_path / "sweep.json").read_text())["runs"]["erm/Art/seed0"]["search"] is None
 
 
+def test_a_search_keeps_a_seed_that_draws_nothing_new_and_a_row_for_each_start(sweep, tmp_path):
+    sweep(
+        "--method",
+        "erm",
+        "--target",
+        "Art",
+        "--search",
+        "flip=[false]",
+        "learning_rate=[0.01]",
+        "--variant",
+        "flip=false",
+        "--variant",
+        "flip=true",
+    )
+    assert [len(cells[0].values) for cells in build_tables([tmp_path])[0].rows.values()] == [3, 3]
+
+
 @pytest.mark.parametrize(("rule", "median"), [("log(1,100)", 10), ("uniform(1,100)", 50), ("[1, 10, 100]", 10)])
 def test_draws_fill_their_range(rule, median):
     values = [Range.parse(f"x={rule}").draw(0, trial, whole=False) for trial in range(2000)]

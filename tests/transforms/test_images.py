@@ -42,7 +42,7 @@ def test_a_picture_keeps_its_mode_and_its_alpha(mode):
 
 def test_masks_pass_a_transform_that_moves_nothing_and_stop_one_that_does():
     mask = tv_tensors.Mask(torch.ones(1, 12, 10, dtype=torch.uint8))
-    assert TRANSFORMS[0](PIXELS[0], mask)[1] is mask
+    assert TRANSFORMS[0](PIXELS[0], mask)[1] is mask and TRANSFORMS[0](*PICTURES)[1] is PICTURES[1]
     with pytest.raises(TypeError, match="takes no masks or boxes"):
         StandardAugmentation()(PIXELS[0], {"masks": mask})
     with pytest.raises(ValueError, match="has mode P"):

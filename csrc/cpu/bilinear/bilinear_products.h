@@ -14,9 +14,11 @@ class TileProducts {
   static Index scratch_size(const BilinearArgs& args) {
     return 2 * kTileSize + (takes_pairs(args) ? 2 * args.positions * kTile : 0);
   }
+  // Paired operands are then packed a second time, by columns, for the gradients' products and for `refine`.
+  static bool packs_twice(const BilinearArgs& args) { return args.grad || args.sign_root; }
   // In the backward, a gradient fits too.
   static Index operand_size(const BilinearArgs& args) {
-    const Index rows = takes_pairs(args) ? (args.grad ? 2 : 1) * ceil_div(args.positions, 2) : args.positions;
+    const Index rows = takes_pairs(args) ? (packs_twice(args) ? 2 : 1) * ceil_div(args.positions, 2) : args.positions;
     return round_up(rows * extent_of(args, max(args.channels_a, args.channels_b), 0), kTile);
   }
 
@@ -33,7 +35,7 @@ class TileProducts {
     pack_channels(args_, data, channels, sample, tile, scale, paired_ ? plain_ : operand);
     if (!paired_) return;
     pair_rows(plain_, positions_, kTile, operand);
-    if (args_.grad) pair_columns(plain_, positions_, operand + depth_ * kTile);
+    if (packs_twice(args_)) pair_columns(plain_, positions_, operand + depth_ * kTile);
   }
 
   void outer(Extent extent, const float* a, const float* b, float* m) {

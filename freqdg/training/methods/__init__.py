@@ -1,13 +1,8 @@
 """The methods, one to a file, and finding one by its name."""
 
-import ast
-import hashlib
-import inspect
 import os
 import sys
-import textwrap
 from collections.abc import Iterator
-from contextlib import suppress
 from importlib import import_module
 from types import ModuleType
 from typing import Any
@@ -66,17 +61,6 @@ def known_method(name: str) -> type[Method]:
     if found := [METHODS[name]] if name in METHODS else [m for m in alike if name_of(m) == name] or alike:
         return found[-1]
     raise UserError(f"this needs the class {name}: import the module that defines it first (--import MODULE)")
-
-
-def code_digest(method: type[Method]) -> str | None:
-    """Of the functions of a user's class and its own bases, whatever their comments and layout. None for ours."""
-    sources = []
-    for owner in method.__mro__:
-        for member in () if owner.__module__.startswith(("freqdg.", "torch.")) else vars(owner).values():
-            if inspect.isfunction(function := getattr(member, "__func__", member)):
-                with suppress(OSError, SyntaxError):  # typed at a prompt, or a lambda within a line
-                    sources.append(ast.unparse(ast.parse(textwrap.dedent(inspect.getsource(function)))))
-    return hashlib.sha256("".join(sorted(sources)).encode()).hexdigest()[:8] if sources else None
 
 
 def default_settings() -> dict[str, Any]:

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from freqdg.data.store import Batch
 from freqdg.models.factory import normalisation
 from freqdg.training.config import Config
+from freqdg.training.methods.code import code_digest
 from freqdg.transforms import StandardAugmentation
 
 Losses = dict[str, Tensor]  # "loss" is the one to minimise; all are logged
@@ -33,9 +34,14 @@ class Method(nn.Module):
     Settings: ClassVar[type[Config]] = Config
     recipes: ClassVar[str | None] = None  # whose recipes it starts from; without one, the backbone decides
     drawn: ClassVar[tuple[str, ...]] = ()  # the submodules, besides the model, whose weights `pictures` needs
+    _code: ClassVar[str | None] = None
 
     mean: Tensor
     deviation: Tensor
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        cls._code = code_digest(cls)
 
     def __init__(self, model: Any, config: Any, task: Task) -> None:
         super().__init__()
