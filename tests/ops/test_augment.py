@@ -118,7 +118,7 @@ def test_gradients_come_from_the_reference_and_a_named_kernel_says_so(op):
 
 @pytest.mark.parametrize("op", OPS)
 def test_it_is_a_well_formed_op_that_traces_whole(op):
-    given = arguments(op, (2, 2, 6, 5))
+    given = [*arguments(op, (2, 2, 6, 5)), *[2] * (op == "amplitude_mix")]
     torch.library.opcheck(getattr(torch.ops.freqdg, op).default, (*given, "auto"))
     traced = torch.compile(getattr(augment, op), fullgraph=True, backend="aot_eager")
     assert torch.equal(traced(*given), run(op, given))

@@ -75,7 +75,9 @@ def test_pooling_holds_little_beside_its_result():
     ("module", "function", "shapes", "option"),
     [
         ("spectral_filter", "forward", [(2, 1, 4, 6, 3), (1, 4, 4, 3, 2)], ()),
-        ("bilinear", "forward", [(2, 3, 4), (2, 5, 4), (7, 15)], (1e-6,)),
+        ("bilinear", "forward", [(2, 3, 4), (2, 5, 4), (7, 15)], (1e-6, False)),
+        ("bilinear", "forward", [(2, 3, 4), (2, 5, 4), (7, 15)], (1e-6, True)),
+        ("volume_filter", "forward", [(2, 1, 3, 4, 6, 3), (1, 3, 4, 4, 3, 2)], ()),
         ("augment", "frequency_noise", [(2, 3, 4, 6), (2, 4, 4), (2, 4, 4)], (1,)),
     ],
 )
@@ -102,11 +104,16 @@ def test_only_hermitian_spectra_reach_a_real_inverse_transform(size, monkeypatch
     layer, images, inverted = SpectralFilter((4, 6), 3, channels_first=True), torch.rand(2, 3, *size), []
     torch.nn.init.normal_(layer.weight)
 
-    def strict(spectrum, s, norm=None, irfft2=torch.fft.irfft2):
-        inverted.append(signal := irfft2(spectrum, s, norm=norm))
-        assert oracles.error(torch.fft.rfft2(signal, norm=norm), spectrum) < 1e-5
+    def strict(spectrum, s, dim=(-2, -1), norm=None, irfftn=torch.fft.irfftn):
+        inverted.append(signal := irfftn(spectrum, s, dim, norm=norm))
+        assert oracles.error(torch.fft.rfftn(signal, dim=dim, norm=norm), spectrum) < 1e-5
         return signal
 
-    monkeypatch.setattr(torch.fft, "irfft2", strict)
+    for name in ("irfft2", "irfftn"):
+        monkeypatch.setattr(torch.fft, name, strict)
     AmplitudeMix()(images), FrequencyNoise(1, p=1)(images), layer(images.requires_grad_()).square().sum().backward()
     assert len(inverted) == 5  # the layer's are its resampled mask's, its output's and its input's gradient's
+    for other in (SpectralFilter(7), SpectralFilter((2, 3, 4))):
+        torch.nn.init.normal_(other.weight)
+        other(images).square().sum().backward()
+    assert len(inverted) >= 9
