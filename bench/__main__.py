@@ -39,8 +39,10 @@ def _hardware(device: torch.device) -> str:
 
 
 def _commit() -> str:
-    result = subprocess.run("git describe --always --dirty", shell=True, cwd=ROOT, capture_output=True, text=True)
-    return result.stdout.strip() or os.environ.get("FREQDG_COMMIT", "unknown")
+    """`-dirty` if code has changed. An earlier stage's record and page do not count."""
+    command = "git describe --always && (git diff --quiet HEAD -- . :!bench/results :!docs || echo -dirty)"
+    result = subprocess.run(command, shell=True, cwd=ROOT, capture_output=True, text=True)
+    return "".join(result.stdout.split()) or os.environ.get("FREQDG_COMMIT", "unknown")
 
 
 def _jobs(stage: str, device: torch.device, args: argparse.Namespace) -> Iterator[tuple[str, Callable[[], Row]]]:

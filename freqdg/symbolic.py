@@ -30,5 +30,6 @@ def fx_leaf(function: F) -> F:
                 return recorded(x.tracer, arguments, options)
         return function(*arguments, **options)
 
-    leaf.__code__ = leaf.__code__.replace(co_name=function.__name__)  # Dynamo limits the graphs of each code object
-    return leaf  # type: ignore[return-value]
+    wrapper: Any = leaf
+    wrapper.__code__ = wrapper.__code__.replace(co_name=function.__name__)  # Dynamo limits each code object's graphs
+    return wrapper

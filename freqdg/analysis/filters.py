@@ -126,8 +126,8 @@ def draw_spectra(spectra: Spectra) -> Figure:
         handles=figure.axes[0].lines[1::2], loc="outside lower center", ncols=side_by_side(6, 1.2), frameon=False
     )
     if len(next(iter(spectra.values()))["before"]) > 1:
-        before, after = (domain_distance(spectra, part) for part in ("before", "after"))
-        figure.set_label(f"The domains' spectra lie {before:.3f} dB apart before the filters, and {after:.3f} dB after")
+        first, then = (domain_distance(spectra, part) for part in ("before", "after"))
+        figure.set_label(f"The domains' spectra lie {first:.3f} dB apart before the filters, and {then:.3f} dB after")
     return figure
 
 

@@ -1,6 +1,7 @@
 """Clocks and memory gauges."""
 
 import ctypes
+import os
 import re
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -54,6 +55,7 @@ def tensor_peak_mib(call: Call, device: torch.device) -> float:
     """The same for tensors alone. Resident pages would charge large temporaries for a fragmented heap too."""
     if device.type == "cuda":
         return peak_mib(call, device)
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or the profiler logs each start, and that it found no GPU
     with torch.autograd.profiler.profile(profile_memory=True) as profile:
         call()
     events = sorted((e.start_ns(), e.nbytes()) for e in profile.kineto_results.events() if e.name() == "[memory]")

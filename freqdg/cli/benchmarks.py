@@ -2,6 +2,7 @@
 
 import inspect
 import json
+import warnings
 from argparse import Namespace
 from functools import reduce
 from typing import Any
@@ -27,7 +28,8 @@ def _case(name: str, shape: tuple[int, ...], dtype: torch.dtype, keywords: dict[
     if unknown := keywords.keys() - known:
         raise UserError(f"{name} has no {min(unknown)!r}; --set takes {', '.join(known)}")
     with blamed_on(f"{name} cannot take {list(shape)} in {str(dtype).removeprefix('torch.')}"):
-        case = Case(name, *call_on(shape, **keywords), dtype)
+        shapes, options = call_on(shape, **keywords)
+        case = Case(name, shapes, options, dtype)
         case(*case.ghosts())
     return case
 
@@ -97,6 +99,7 @@ def bench(args: Namespace) -> int:
         raise UserError("name an op with its --shape, or a --recipe")
     device = choose_device(args.device)
     keywords: dict[str, Any] = reduce(combined, map(parse_setting, args.set), {})
+    warnings.filterwarnings("ignore", "Torchinductor does not support code generation for complex")
     with freed_memory_kept():  # for every contender, or page faults would slow those that allocate most
         row = (_op_row if args.op else _step_row)(args, keywords, device)
     hardware = device_name(device) + f", {torch.get_num_threads()} threads" * (device.type == "cpu")
