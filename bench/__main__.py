@@ -42,7 +42,7 @@ def _commit() -> str:
     """`-dirty` if code has changed. An earlier stage's record and page do not count."""
     command = "git describe --always && (git diff --quiet HEAD -- . :!bench/results :!docs || echo -dirty)"
     result = subprocess.run(command, shell=True, cwd=ROOT, capture_output=True, text=True)
-    return "".join(result.stdout.split()) or os.environ.get("FREQDG_COMMIT", "unknown")
+    return os.environ.get("FREQDG_COMMIT") or "".join(result.stdout.split()) or "unknown"
 
 
 def _jobs(stage: str, device: torch.device, args: argparse.Namespace) -> Iterator[tuple[str, Callable[[], Row]]]:
@@ -80,8 +80,7 @@ def _measure(args: argparse.Namespace) -> None:
         records.merge(args.results, about | {stage: {name: row}})
         times = ", ".join(f"{who} {ms[1]:.3g}" for who, ms in row["both"]["ms"].items())
         print(f"{row['case']}: {times} ms", *row.get("excluded", {}).items(), flush=True)
-    if device.type == "cpu":
-        print("", *targets.report(records.merge(args.results, about)), sep="\n")
+    print("", *targets.report(records.merge(args.results, about), device.type), sep="\n")
     if args.failed >= 0:
         sys.exit("Some rows failed; their errors are above")
 

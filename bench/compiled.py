@@ -22,8 +22,8 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
 from bench import cases
-from freqdg.ops import registration
 from freqdg.ops.record import Case, Op
+from freqdg.ops.running import run_backward, run_forward
 from freqdg.ops.verify import results
 
 SHARED_MEMORY = {80: 163 * 1024, 89: 99 * 1024, 90: 227 * 1024}  # bytes that one block may ask for
@@ -177,10 +177,11 @@ class _OnTriton(TorchDispatchMode):
         self.op, self.launches, self.forward_launches = op, launches, 0
 
     def __torch_dispatch__(self, function: Any, types: Any, arguments: Any = (), options: Any = None) -> Any:
+        tensors = [x for x in arguments if isinstance(x, torch.Tensor)]
         if function.namespace == "freqdg" and function.name().endswith("_backward"):
-            registration.run_backward(self.op, "triton", arguments[:-2], [True] * len(self.op.inputs))
+            run_backward(self.op, "triton", tensors, arguments[len(tensors) : -2], [True] * len(self.op.inputs))
         elif function.namespace == "freqdg":
-            registration.run_forward(self.op, "triton", arguments[:-1])
+            run_forward(self.op, "triton", tensors, arguments[len(tensors) : -1])
             self.forward_launches = len(self.launches)
         return function(*arguments, **options or {})
 
@@ -205,21 +206,6 @@ def compile_cases(chosen: list[Case], dtypes: list[torch.dtype], arch: int) -> I
         # The augmentations' products are float32 whatever the images are.
         for dtype in [case.dtype] if case.dtype.is_complex or not case.record.has_backward else dtypes:
             yield from compile_case(replace(case, dtype=dtype), arch)
-
-
-def bilinear_l2_bytes(launches: list[dict[str, Any]]) -> float:
-    """What one call's tile loops load for each element of the outer product: operands and the classifier's weights."""
-    total, size = 0.0, 2 if launches[0]["dtype"] == "bfloat16" else 4
-    for launch in (x for x in launches if "COLS" in x["constants"]):
-        c = launch["constants"]
-        row = size * c["PADDED_P"]
-        if launch["kernel"] == "_weight_grad":
-            total += (row / c["ROWS"] + row / c["COLS"]) * -(-c["K"] // c["BLOCK_K"])
-            continue
-        once = launch["kernel"] == "_input_grad" and c["HOLDS"]  # or it loads the other's tile for each product
-        repeats = -(-c["K"] // c["BLOCK_K"]) if launch["kernel"] == "_accumulate" else 2 - once
-        total += row / c["ROWS"] * max(repeats, 1) + (0 if c["HOLDS"] else row / c["COLS"]) + size * c["K"] / c["S"]
-    return total
 
 
 def main() -> None:

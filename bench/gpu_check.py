@@ -7,6 +7,7 @@ log and the benchmark's record go to --out. Each command ends by saying what it 
 import argparse
 import hashlib
 import os
+import random
 import shutil
 import subprocess
 import sys
@@ -45,8 +46,8 @@ def stages(out: Path, scratch: Path, rehearse: bool) -> list[Stage]:
         wrapper = ["compute-sanitizer", f"--tool={tool}", "--error-exitcode=1", "--target-processes=application-only"]
         return [*either(wrapper, []), *pytest("sanitized", "test", "tests/ops/test_sanitized.py"), "-vv"]
 
-    def bench(stage: str, little: str, rows: str = "all", only: str = "") -> list[str]:
-        chosen = ["--stages", stage, "--rows", rows, "--only", little if rehearse else only]
+    def bench(stage: str, little: str, rows: str = "all") -> list[str]:
+        chosen = ["--stages", stage, "--rows", rows, "--only", little if rehearse else ""]
         return [*_PYTHON, "-m", "bench", "--results", str(out), *chosen]
 
     def warm(what: str, seconds: int) -> list[str]:
@@ -58,6 +59,7 @@ def stages(out: Path, scratch: Path, rehearse: bool) -> list[Stage]:
     freqdg, can_train = [*_PYTHON, "-m", "freqdg"], [*_PYTHON, "-c", _REQUIREMENTS]
     train = [*freqdg, "train", "--method", "ffdi", "--out", str(scratch / "run"), *either([], ["--steps", "10"])]
     training_tests = pytest("not large", "losses_agree", *workers, "tests/training/test_loop.py")
+    fresh = ["--seed", str(random.randrange(10_000)), "--each", "4"]
     return [
         Stage("build", 80, [build], essential=True),
         Stage("check", 100, [warm("check", 45), [*freqdg, "check"]]),
@@ -71,10 +73,11 @@ def stages(out: Path, scratch: Path, rehearse: bool) -> list[Stage]:
         Stage("training", 120, [can_train, training_tests]),
         Stage("large", 50, [pytest("large", "empty_batch", "tests/ops/test_tensors.py")], {"FREQDG_TEST_LARGE": "1"}),
         Stage("bench-steps", 90, [can_train, bench("steps", "FFDI")], optional=True),
-        Stage("bench-float32", 55, [bench("ops", "224.*float32", "others", "float32|complex64")], optional=True),
-        Stage("bench-bfloat16", 55, [bench("ops", "224.*bfloat16", "others", "bfloat16")], optional=True),
+        Stage("bench-ops", 110, [warm("others", 70), bench("ops", "224.*float32", "others")], optional=True),
         Stage("bench-transforms", 45, [bench("transforms", "split")], optional=True),
-        Stage("bench-fresh", 45, [bench("fresh", "matrices 0")], optional=True),
+        Stage(
+            "bench-fresh", 45, [[*warm("fresh", 60), *fresh], [*bench("fresh", "matrices 0"), *fresh]], optional=True
+        ),
     ]
 
 

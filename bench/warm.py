@@ -1,4 +1,4 @@
-"""Compiles, on every core, what `freqdg check` or the headline rows would compile one after another.
+"""Compiles, on every core, what `freqdg check` or a stage of the benchmark would compile one after another.
 
 It only fills Triton's and Inductor's caches. Nothing runs under `auto`, whose timings the other workers would spoil.
 """
@@ -12,8 +12,10 @@ from importlib import import_module
 import torch
 
 from bench.cases import op_cases
+from bench.fresh import fresh_jobs
 from freqdg.benchmark.peers import KERNELS, contenders
 from freqdg.cli.kernels import trials
+from freqdg.ops.dispatch import kernels_for
 from freqdg.ops.record import Case
 from freqdg.ops.verify import Comparer, Through
 from freqdg.training.device import choose_device
@@ -36,13 +38,18 @@ def _compile(case: Case, name: str) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m bench.warm", description=__doc__)
-    parser.add_argument("what", choices=["check", "headline"])
+    parser.add_argument("what", choices=["check", "headline", "others", "fresh"])
     parser.add_argument("--first", type=int, metavar="N", help="only the first N")
     parser.add_argument("--seconds", type=float, help="give up on what is left after this long")
+    parser.add_argument("--seed", type=int, help="of the fresh shapes")
+    parser.add_argument("--each", type=int, default=8, metavar="N", help="fresh shapes of each kind")
     args, device = parser.parse_args(), choose_device(None)
     jobs = list(trials(device))
-    if args.what == "headline":
-        slow, cases = ("torch.compile", *KERNELS), op_cases(device)["headline"]
+    if args.what == "fresh":
+        cases = [job.args[0] for _, job in fresh_jobs(args.seed, args.each) if isinstance(job.args[0], Case)]  # type: ignore[attr-defined]
+        jobs = [(case, name) for case in cases for name in kernels_for(device) if name == "triton"]
+    elif args.what != "check":
+        slow, cases = ("torch.compile", *KERNELS), op_cases(device)[args.what]
         jobs = [(case, c.name) for case in cases for c in contenders(case, device) if c.name in slow]
     jobs = jobs[: args.first]
     os.environ |= {"OMP_NUM_THREADS": "1", "TORCHINDUCTOR_COMPILE_THREADS": "1"}

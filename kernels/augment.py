@@ -13,6 +13,7 @@ from torch import Tensor
 from .common import on_device_of
 from .definitions import clip_range
 from .dft import is_own_mirror, mirror, multiply
+from .launching import Launcher
 from .passes import Passes, beyond_limits, line_layout, line_spectrum, line_tables, store_line
 
 _PRECISION = tl.constexpr("tf32x3")
@@ -66,6 +67,7 @@ def _noise_at(
     return tl.load(factor + at, used, 1.0), tl.load(shift + at, used, 0.0) * tl.where(mirrored & ~low, -1.0, 1.0), low
 
 
+@Launcher
 @triton.jit(do_not_specialize=["batch", "channels", "radius"])
 def _edit_lines(
     planes: tl.tensor, others: tl.tensor, partners: tl.tensor, weight: tl.tensor, factor: tl.tensor, shift: tl.tensor,

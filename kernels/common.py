@@ -7,18 +7,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from .definitions import on_device
+
 INTERPRETED = bool(triton.knobs.runtime.interpret)
 _INTERPRETED = tl.constexpr(INTERPRETED)
 
 # About four programs for each of an H100's multiprocessors. A constant, so that sums split alike on every GPU.
 ENOUGH_PROGRAMS = 528
-
-
-def precision_for(dtype: torch.dtype) -> str:
-    """bfloat16 keeps its own products. float16 takes TF32's: the same digits, and float32's range."""
-    if dtype == torch.bfloat16:
-        return "bf16"
-    return "tf32" if dtype == torch.float16 or torch.backends.cuda.matmul.fp32_precision == "tf32" else "tf32x3"
 
 
 def operand_dtype(dtype: torch.dtype) -> torch.dtype:
@@ -27,8 +22,7 @@ def operand_dtype(dtype: torch.dtype) -> torch.dtype:
 
 
 def on_device_of(x: Tensor) -> AbstractContextManager[None]:
-    """Triton launches on the current device, which need not be the tensor's."""
-    return torch.cuda.device(x.device.index if x.is_cuda else -1)
+    return on_device(x.get_device())
 
 
 def cdiv(a: int, b: int) -> int:

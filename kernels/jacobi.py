@@ -10,6 +10,7 @@ import triton.language as tl
 from torch import Tensor
 
 from .common import power_of_two
+from .launching import Launcher
 
 _RIDGE = tl.constexpr(1e-14)
 _LAST_COSINE = tl.constexpr(4e-7)
@@ -126,6 +127,7 @@ def _store_sorted(
     tl.store(values + place, tl.sqrt(tl.maximum(own.to(tl.float64) - _RIDGE, 0.0) * trace) + poison, place < N)
 
 
+@Launcher
 @triton.jit
 def _solve(
     gram: tl.tensor, vectors: tl.tensor, values: tl.tensor, N: tl.constexpr, PARTS: tl.constexpr, BLOCK: tl.constexpr

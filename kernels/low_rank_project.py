@@ -16,6 +16,7 @@ from torch import Tensor
 from . import jacobi
 from .common import cdiv, dot, on_device_of, store
 from .definitions import NOISE, TIE, wide_dtype
+from .launching import Launcher
 
 _LARGEST_SIDE = 128
 _TILE = 32
@@ -60,6 +61,7 @@ def _scale_of(values: tl.tensor) -> tl.tensor:
     return (1 / tl.minimum(tl.maximum(tl.load(values), 1e-37), 1e37)).to(tl.float32)
 
 
+@Launcher
 @triton.jit
 def _gram(x: tl.tensor, gram: tl.tensor, M: tl.constexpr, WIDTH: tl.constexpr) -> None:
     """One program computes a tile of X^T X. float32's squares fit float64, so there is no scale."""
@@ -74,6 +76,7 @@ def _gram(x: tl.tensor, gram: tl.tensor, M: tl.constexpr, WIDTH: tl.constexpr) -
     tl.store(gram + matrix * (WIDTH * WIDTH) + i[:, None] * WIDTH + j[None, :], total, inside)
 
 
+@Launcher
 @triton.jit
 def _project(
     x: tl.tensor, grad: tl.tensor, vectors: tl.tensor, values: tl.tensor, lifted: tl.tensor, out: tl.tensor,
@@ -108,6 +111,7 @@ def _project(
     store(out + matrix * (M * WIDTH) + rows[:, None] * WIDTH + columns[None, :], total, inside)
 
 
+@Launcher
 @triton.jit
 def _rotate(
     x: tl.tensor, grad: tl.tensor, vectors: tl.tensor, values: tl.tensor, rotated: tl.tensor,
@@ -128,6 +132,7 @@ def _rotate(
     tl.store(at + M * WIDTH, gv, inside)
 
 
+@Launcher
 @triton.jit
 def _lift(
     rotated: tl.tensor, vectors: tl.tensor, values: tl.tensor, lifted: tl.tensor,

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from .common import cdiv, dot, on_device_of, power_of_two, store
 from .dft import complex_table, conjugate, cosine, multiply, real_table, transform
+from .launching import Launcher
 
 _LARGEST_FACTOR = 32
 _LARGEST_HEIGHT = 1024
@@ -22,6 +23,7 @@ _LARGEST_HEIGHT = 1024
 _kept_tables: dict[tuple[int, torch.dtype, torch.device], Tensor] = {}
 
 
+@Launcher
 @triton.jit
 def _height_tables(tables: tl.tensor, H: tl.constexpr, SIDE: tl.constexpr, SCALE: tl.constexpr) -> None:
     """One program writes a row of the transform's table and of the inverse's, each [SIDE, SIDE]."""
@@ -30,6 +32,7 @@ def _height_tables(tables: tl.tensor, H: tl.constexpr, SIDE: tl.constexpr, SCALE
     store(tables + (SIDE + row) * SIDE + column, real_table(row, column, H, 1), column < SIDE)
 
 
+@Launcher
 @triton.jit
 def _height_pass(
     tables: tl.tensor, source: tl.tensor, out: tl.tensor, ends: tl.tensor, INVERSE: tl.constexpr, SIDE: tl.constexpr,

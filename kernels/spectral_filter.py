@@ -8,14 +8,18 @@ A grid of up to 15 x 16 is one kernel. Anything larger takes the three passes of
 """
 
 from collections.abc import Sequence
+from functools import partial
+from typing import Any
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from .common import cdiv, divide, dot, on_device_of, precision_for, split, store
+from .common import cdiv, divide, dot, on_device_of, split, store
+from .definitions import precision_for
 from .dft import complex_table, conjugate, is_own_mirror, mirror, multiply, real_table, transform
+from .launching import Launcher
 from .passes import (
     Passes,
     beyond_limits,
@@ -26,6 +30,11 @@ from .passes import (
     plane_stride,
     store_line,
 )
+
+Shape = Sequence[int]  # x's
+Sums = tuple[
+    Tensor | None, int, int
+]  # for the mask's gradient, their pieces, and what the tables divided a spectrum by
 
 
 @triton.jit
@@ -69,6 +78,7 @@ def _grid_spectrum(
     )
 
 
+@Launcher
 @triton.jit(do_not_specialize=["batch", "steps"])
 def _filter_grid(
     source: tl.tensor, x: tl.tensor, mask: tl.tensor, out: tl.tensor, sums: tl.tensor,
@@ -110,6 +120,7 @@ def _filter_grid(
         )
 
 
+@Launcher
 @triton.jit(do_not_specialize=["batch", "steps"])
 def _width_pass(
     source: tl.tensor, x: tl.tensor, mask: tl.tensor, sums: tl.tensor,
@@ -148,6 +159,7 @@ def _width_pass(
         _store_sums(sums + (piece * groups + group) * PLANE, (h * W + w) * C + c, total, in_spectrum)
 
 
+@Launcher
 @triton.jit(do_not_specialize=["pieces"])
 def _fold_mask_grad(
     sums: tl.tensor, mask_grad: tl.tensor, groups: tl.tensor, pieces: tl.tensor,
@@ -174,29 +186,33 @@ def declines(x: Tensor, mask: Tensor) -> str | None:
     return beyond_limits(*x.shape[2:])
 
 
+def _is_small(shape: Shape) -> bool:
+    return shape[2] <= 15 and shape[3] <= 16 and shape[4] > 1
+
+
 def _one_kernel(
-    source: Tensor, x: Tensor | None, mask: Tensor | None, out: Tensor | None, conjugate: bool
-) -> Tensor | None:
-    batch, groups, height, width, channels = source.shape
+    shape: Shape, source: Tensor, x: Tensor | None, mask: Tensor | None, out: Tensor | None, conjugate: bool
+) -> Sums:
+    batch, groups, height, width, channels = shape
     block_w, block_c = factor_block(width), 32 // source.element_size()  # a sector of memory
     programs = groups * cdiv(channels, block_c)
     pieces, steps = split(batch, programs)
-    sums, stride = _new_sums(x, pieces), plane_stride(source, height * width * channels)
+    sums, stride = _new_sums(shape, x, pieces), plane_stride(source, height * width * channels)
     _filter_grid[(programs * pieces,)](
         source, x, mask, out, sums, batch, groups, steps, height, width, channels, stride, block_w, block_c,
         conjugate, precision_for(source.dtype), num_stages=2,
     )  # fmt: skip
-    return _mask_grad(sums, height, 16 * block_w)
+    return sums, pieces, 16 * block_w
 
 
 def _three_passes(
-    source: Tensor, x: Tensor | None, mask: Tensor | None, out: Tensor | None, conjugate: bool
-) -> Tensor | None:
-    batch, groups, height, width, channels = source.shape
+    shape: Shape, source: Tensor, x: Tensor | None, mask: Tensor | None, out: Tensor | None, conjugate: bool
+) -> Sums:
+    batch, groups, height, width, channels = shape
     passes = Passes(source, height, width, channels, precision_for(source.dtype))
     programs = groups * passes.line_blocks
     pieces, steps = split(batch, programs)
-    planes, sums = passes.down(source), _new_sums(x, pieces)
+    planes, sums = passes.down(source), _new_sums(shape, x, pieces)
     _width_pass[(programs * pieces,)](
         planes, None if x is None else passes.down(x), mask, sums, batch, groups, steps, height, channels,
         *passes.tile, passes.scale / (height * width), conjugate, passes.precision,
@@ -204,45 +220,52 @@ def _three_passes(
     )  # fmt: skip
     if out is not None:
         passes.up(planes, out)
-    return _mask_grad(sums, height, passes.scale)
+    return sums, pieces, passes.scale
 
 
-def _new_sums(x: Tensor | None, pieces: int) -> Tensor | None:
-    if x is None:
-        return None
-    _, groups, height, width, channels = x.shape
-    return x.new_empty(pieces, groups, height // 2 + 1, width, channels, 2, dtype=torch.float32)
-
-
-def _mask_grad(sums: Tensor | None, height: int, scale: int) -> Tensor | None:
-    """`scale` is what the tables divided each spectrum by."""
-    if sums is None:
-        return None
-    pieces, groups, _, width, channels, _ = sums.shape
-    mask_grad = sums.new_empty(groups, height, width // 2 + 1, channels, 2)
-    _fold_mask_grad[(groups * cdiv(mask_grad.numel() // groups, 512),)](
-        sums, mask_grad, groups, pieces, height, width, channels, scale**2 / (height * width), 512
+def _new_sums(shape: Shape, x: Tensor | None, pieces: int) -> Tensor | None:
+    _, groups, height, width, channels = shape
+    return (
+        None
+        if x is None
+        else x.new_empty(pieces * groups * (height // 2 + 1) * width * channels * 2, dtype=torch.float32)
     )
-    return mask_grad
 
 
-def _run(
-    source: Tensor, x: Tensor | None, mask: Tensor | None, out: Tensor | None, conjugate: bool
+def _forward(shape: Shape, x: Tensor, mask: Tensor, out: Tensor | None = None) -> Tensor:
+    out = torch.empty_like(x) if out is None else out
+    with on_device_of(x):
+        (_one_kernel if _is_small(shape) else _three_passes)(shape, x, None, mask, out, False)
+    return out
+
+
+def _backward(
+    shape: Shape, grad: Tensor, x: Tensor, mask: Tensor, needs: Sequence[bool], out: Tensor | None = None
 ) -> tuple[Tensor | None, ...]:
-    """`source` filtered, if there is a mask. The mask's gradient, if there is an `x`; `source` is then a gradient."""
-    height, width, channels = source.shape[2:]
-    out = torch.empty_like(source) if mask is not None and out is None else out
-    with on_device_of(source):
-        small = height <= 15 and width <= 16 and channels > 1
-        return out, (_one_kernel if small else _three_passes)(source, x, mask, out, conjugate)
+    _, groups, height, width, channels = shape
+    out = torch.empty_like(x) if needs[0] and out is None else out
+    with on_device_of(x):
+        kernels = _one_kernel if _is_small(shape) else _three_passes
+        sums, pieces, scale = kernels(shape, grad, x if needs[1] else None, mask if needs[0] else None, out, True)
+        if sums is None:
+            return out, None
+        mask_grad = torch.empty_like(mask)
+        _fold_mask_grad[(groups * cdiv(mask.numel() // groups, 512),)](
+            sums, mask_grad, groups, pieces, height, width, channels, scale**2 / (height * width), 512
+        )
+    return out, mask_grad
 
 
-def forward(x: Tensor, mask: Tensor, out: Tensor | None = None) -> Tensor | None:
+def bind(x: Tensor, mask: Tensor) -> tuple[Any, Any]:
+    return partial(_forward, tuple(x.shape)), partial(_backward, tuple(x.shape))
+
+
+def forward(x: Tensor, mask: Tensor, out: Tensor | None = None) -> Tensor:
     """With `out`, samples of one group may lie any distance apart, the same in every tensor. So too in the backward."""
-    return _run(x, None, mask, out, conjugate=False)[0]
+    return _forward(x.shape, x, mask, out)
 
 
 def backward(
     grad: Tensor, x: Tensor, mask: Tensor, needs: Sequence[bool], out: Tensor | None = None
 ) -> tuple[Tensor | None, ...]:
-    return _run(grad, x if needs[1] else None, mask if needs[0] else None, out, conjugate=True)
+    return _backward(x.shape, grad, x, mask, needs, out)

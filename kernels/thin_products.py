@@ -9,13 +9,16 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .common import cdiv, dot, on_device_of, power_of_two, precision_for, store
+from .common import cdiv, dot, on_device_of, power_of_two, store
+from .definitions import precision_for
 from .dft import cosine, is_own_mirror
+from .launching import Launcher
 
 _MOST_CHANNELS = 1 << 15  # the product of a channel and a frequency is 32-bit
 _MOST_SUMS = 256  # of a weight's gradient, one for each sample of a run
 
 
+@Launcher
 @triton.jit
 def _product(
     a: tl.tensor, b: tl.tensor, out: tl.tensor, M: tl.constexpr, N: tl.constexpr, K: tl.constexpr,
@@ -42,6 +45,7 @@ def _product(
     store(out, total, (m < M) & (n < N))
 
 
+@Launcher
 @triton.jit
 def _fold(
     weight: tl.tensor, folded: tl.tensor, C: tl.constexpr, WIDTH: tl.constexpr, IS_UP: tl.constexpr,

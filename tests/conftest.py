@@ -38,22 +38,24 @@ class Target:
     def interpreted(self):
         return self.backend == "triton" and self.device == "cpu"
 
+    @property
+    def is_cuda_module(self):
+        return self.backend == "native" and self.device == "cuda"
+
 
 TARGETS = {
     "reference": Target("reference", "cpu"),
     **{isa: Target("native", "cpu", isa) for isa in engine.ISAS},
     "triton": Target("triton", "cuda" if GPU else "cpu"),
-    **({"reference-cuda": Target("reference", "cuda")} if GPU else {}),
+    **({f"{name}-cuda": Target(name, "cuda") for name in ("reference", "native")} if GPU else {}),
 }
-PROJECTION_TARGETS = TARGETS | ({"native-cuda": Target("native", "cuda")} if GPU else {})
 
 
 def pytest_generate_tests(metafunc):
-    """`target` is each back end and instruction set. Tests of the projection get the CUDA solver too."""
+    """`target` is each back end and instruction set."""
     if "target" in metafunc.fixturenames:
-        targets = PROJECTION_TARGETS if "low_rank" in metafunc.definition.nodeid else TARGETS
         cases = [
-            pytest.param(t, id=name, marks=[pytest.mark.gpu] * (t.device == "cuda")) for name, t in targets.items()
+            pytest.param(t, id=name, marks=[pytest.mark.gpu] * (t.device == "cuda")) for name, t in TARGETS.items()
         ]
         metafunc.parametrize("target", cases, indirect=True)
 
@@ -74,6 +76,12 @@ def pytest_runtest_setup(item):
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def no_plans():
+    """Tests replace back ends and limits, which a plan takes to be fixed."""
+    choice.plans.clear()
 
 
 @pytest.fixture(autouse=True, scope="session")
@@ -102,7 +110,7 @@ def kernels_win(monkeypatch):
 def ran():
     """The (op, back end) of each call so far."""
     calls = []
-    with dispatch.observe(lambda op, backend, _: calls.append((op, backend))):
+    with dispatch.observe(lambda op, backend: calls.append((op, backend))):
         yield calls
 
 

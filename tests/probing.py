@@ -29,7 +29,7 @@ class Probed:
 
     def restart(self, keep_disk=True):
         """As if in a new process."""
-        for memory in (choice._settled, probe._found, probe._reported, self.compared, self.timed):
+        for memory in (choice._settled, choice.plans, probe._found, probe._reported, self.compared, self.timed):
             memory.clear()
         verdicts._setting.cache_clear()
         if not keep_disk:

@@ -8,7 +8,11 @@
 
 namespace freqdg::cuda {
 
-constexpr int kThreads = 256, kTeam = 16, kTeams = kThreads / kTeam;  // in every block
+constexpr int kThreads = 256, kTeam = 16, kTeams = kThreads / kTeam, kWarps = kThreads / 32;  // in every block
+using Word = std::uint32_t;
+
+// Of products on tensor cores.
+enum class Precision : int { kFloat32, kBFloat16, kTf32 };
 
 // One op's launches. A call is made twice. The first time it has no workspace, and launches nothing: that finds how
 // much memory it needs, and throws std::invalid_argument if the kernels cannot take its sizes.
@@ -34,9 +38,9 @@ struct Call {
 // out = filter(x, mask) when grad is null. Otherwise out is the gradient of x, and it or mask_grad may be null.
 struct FilterArgs {
   Dtype dtype;
-  Index batch, groups, height, width;
-  const void *x, *grad;  // [batch, groups, height, width]
-  const float* mask;     // [groups, height, width / 2 + 1, 2]
+  Index batch, groups, length, middle, width, channels;  // only a volume has a middle above 1
+  const void *x, *grad;                                  // of those sizes
+  const float* mask;                                     // [groups, length, middle, width / 2 + 1, channels, 2]
   void* out;
   float* mask_grad;
 };
@@ -58,6 +62,7 @@ struct AugmentArgs {
 struct LayerArgs {
   Dtype dtype;
   Index batch, prefix, tokens, channels, width, parts, rank;  // 0 < rank < min(tokens, width); parts is 2 if spectral
+  Index height;                                               // of the grid that the mask filters the tokens as, or 0
   const void *x, *grad;                                       // [batch, prefix + tokens, channels]
   const float *down, *up, *mask;                              // the mask is the tokens', or null
   void* out;
@@ -67,18 +72,38 @@ struct LayerArgs {
   double tie, noise;
 };
 
-// From X^T X for X read as a real matrix, [batch, n * parts, n * parts], to its right singular vectors, as the columns
-// of [batch, n, n, parts], and its singular values, descending.
-struct SolveArgs {
-  Index batch, n, parts;
-  const double* gram;
-  double *vectors, *values;
+// The truncated SVD when grad is null, which also writes the right singular vectors, as columns, and the singular
+// values, descending. Otherwise it reads those, and out is the gradient of x.
+struct ProjectArgs {
+  Index batch, rows, n, parts, rank;
+  const float *x, *grad;  // [batch, rows, n, parts]
+  float* out;
+  double *vectors, *values;  // [batch, n, n, parts] and [batch, n]
+  double tie, noise;
 };
 
+// freqdg/ops/bilinear.py defines it; without classes it pools. The forward (grad is null) writes out and inverse_norm.
+// The backward reads them, and fills the gradients that are not null.
+struct BilinearArgs {
+  Dtype dtype;
+  Precision precision;
+  Index batch, channels_a, channels_b, positions, classes;
+  bool sign_root, a_is_transposed, b_is_transposed;
+  const void *a, *b, *grad;  // a and b are [batch, channels, positions], or those last two transposed
+  const float* weight;
+  void* out;
+  float* inverse_norm;
+  void *a_grad, *b_grad;
+  float* weight_grad;
+  double eps;
+  Index slab;  // about how many entries of the feature may exist at once
+};
+
+void bilinear(const BilinearArgs&, Call&);
 void spectral_filter(const FilterArgs&, Call&);
 void augment(const AugmentArgs&, Call&);
 void layer(const LayerArgs&, Call&);
-void solve(const SolveArgs&, Call&);
+void project(const ProjectArgs&, Call&);
 
 // The shared memory that a block may have; 0 if the module has no code for the device, or the driver cannot load it.
 int shared_limit(int device);

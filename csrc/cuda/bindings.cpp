@@ -1,5 +1,6 @@
 // The CUDA module. Each op takes a device, a stream, a workspace (see Call in api.h), and then its struct's fields in
-// order, with addresses as integers. It returns the workspace's size, and each launch's name, blocks and shared bytes.
+// order, with addresses as integers. It returns the workspace's size, and without one each launch's name, blocks and
+// shared bytes.
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
@@ -49,10 +50,11 @@ auto bound(void (*op)(const Args&, Call&), std::index_sequence<I...>) {
 
 PYBIND11_MODULE(_cuda, module) {
   module.def("shared_limit", &shared_limit);
-  module.def("spectral_filter", bound(spectral_filter, std::make_index_sequence<10>{}));
+  module.def("spectral_filter", bound(spectral_filter, std::make_index_sequence<12>{}));
+  module.def("bilinear", bound(bilinear, std::make_index_sequence<21>{}));
   module.def("augment", bound(augment, std::make_index_sequence<14>{}));
-  module.def("layer", bound(layer, std::make_index_sequence<23>{}));
-  module.def("solve", bound(solve, std::make_index_sequence<6>{}));
+  module.def("layer", bound(layer, std::make_index_sequence<24>{}));
+  module.def("project", bound(project, std::make_index_sequence<12>{}));
 }
 
 }  // namespace freqdg::cuda

@@ -1,71 +1,89 @@
-// A matrix product by one block, on operands that functions give entry by entry.
+// Matrix products on operands that functions give entry by entry. They are thin, so tiles are small and steps deep:
+// what counts is how many multiprocessors take part, and how seldom each waits for memory.
 #pragma once
 
 #include "lanes.h"
 
 namespace freqdg::cuda {
 
-constexpr int kSide = 64, kDepth = 16;  // of a tile, in which each thread has 4 x 4 sums
+// One block computes a tile of 16 Rows x 64, in which each thread has Rows x 4 sums.
+template <class T, int Rows, int Depth>
+struct Product {
+  static constexpr int kHeight = 16 * Rows, kWidth = 64;
 
-template <class T>
-struct Panels {
-  struct alignas(16) Quad {
-    T entry[4];
+  template <int N>
+  struct alignas(min<int>(N * sizeof(T), 16)) Run {
+    T entry[N];
   };
-  Quad left[kDepth][kSide / 4 + 1], right[kDepth][kSide / 4 + 1];
+  struct Panels {
+    Run<Rows> left[Depth][17];
+    Run<4> right[Depth][17];
+  };
+
+  static constexpr Index tiles(Index rows, Index columns) {
+    return ceil_div(rows, kHeight) * ceil_div(columns, kWidth);
+  }
+
+  // One step's share of an operand, for one thread. It stays in its own type, since converting would wait for it.
+  template <int N, bool Along, class F>
+  struct Share {
+    static constexpr int kCount = 16 * N * Depth / kThreads;
+    FREQDG_INLINE int outer(int n) const { return Along ? thread / 16 + 16 * (n % N) : thread % (16 * N); }
+    FREQDG_INLINE int inner(int n) const {
+      return Along ? thread % 16 + 16 * (n / N) : (thread + n * kThreads) / (16 * N);
+    }
+
+    FREQDG_INLINE void load(int start, int depth) {
+      unroll<kCount>([&](auto n) FREQDG_LAMBDA {
+        entries[n] = get(min(first + outer(n), end - 1), min(start + inner(n), depth - 1));
+      });
+    }
+    FREQDG_INLINE void store(Run<N> (&panel)[Depth][17], int start, int depth) const {
+      unroll<kCount>([&](auto n) FREQDG_LAMBDA {
+        panel[inner(n)][outer(n) % 16].entry[outer(n) / 16] =
+            start + inner(n) < depth ? static_cast<T>(entries[n]) : T{};
+      });
+    }
+
+    const F& get;
+    int thread, first, end;
+    std::decay_t<decltype(get(0, 0))> entries[kCount];
+  };
+
+  // put(i, j, the sum over k of a(i, k) b(j, k)) for one tile. `AlongA` and `AlongB` say that an operand's memory runs
+  // along k. None of the three is called outside its sizes. The next entries load while the last are multiplied.
+  template <bool AlongA, bool AlongB, class A, class B, class Put>
+  FREQDG_INLINE static void run(const Block& block, char* shared, int tile, int rows, int columns, int depth, A a, B b,
+                                Put put) {
+    Panels& panels = *reinterpret_cast<Panels*>(shared);
+    const int across = ceil_div(columns, kWidth), thread = block.thread(), y = thread / 16, x = thread % 16;
+    Share<Rows, AlongA, A> left{a, thread, tile / across * kHeight, rows, {}};
+    Share<4, AlongB, B> right{b, thread, tile % across * kWidth, columns, {}};
+    T total[Rows][4] = {};
+    FREQDG_UNROLL(1)
+    for (int start = 0;; start += Depth) {
+      if (start < depth) left.load(start, depth), right.load(start, depth);
+      if (start > 0) {
+        FREQDG_UNROLL(8)
+        for (int k = 0; k < Depth; ++k) {
+          const Run<Rows> u = panels.left[k][y];
+          const Run<4> v = panels.right[k][x];
+          unroll<4 * Rows>([&](auto n) FREQDG_LAMBDA { total[n / 4][n % 4] += u.entry[n / 4] * v.entry[n % 4]; });
+        }
+      }
+      if (start >= depth) break;
+      block.barrier();
+      left.store(panels.left, start, depth), right.store(panels.right, start, depth);
+      block.barrier();
+    }
+    unroll<4 * Rows>([&](auto n) FREQDG_LAMBDA {
+      const int i = left.first + y + 16 * (n / 4), j = right.first + x + 16 * (n % 4);
+      if (i < rows && j < columns) put(i, j, total[n / 4][n % 4]);
+    });
+  }
 };
 
-constexpr Index tiles_of(Index rows, Index columns) { return ceil_div(rows, kSide) * ceil_div(columns, kSide); }
-
-// put(i, j, the sum over k of a(i, k) b(j, k)) for one tile. `AlongA` and `AlongB` say that an operand's memory runs
-// along k. None of the three is called outside its sizes. The next entries load while the last are multiplied.
-template <class T, bool AlongA, bool AlongB, class A, class B, class Put>
-FREQDG_INLINE void product(const Block& block, char* shared, int tile, int rows, int columns, int depth, A a, B b,
-                           Put put) {
-  Panels<T>& panels = *reinterpret_cast<Panels<T>*>(shared);
-  const int across = ceil_div(columns, kSide), top = tile / across * kSide, left = tile % across * kSide;
-  const int thread = block.thread(), y = thread / 16, x = thread % 16;
-  const auto outer = [=](bool along, int n) FREQDG_LAMBDA { return along ? y + 16 * n : thread % kSide; };
-  const auto inner = [=](bool along, int n) FREQDG_LAMBDA { return along ? x : thread / kSide + 4 * n; };
-  T next_a[4], next_b[4], total[4][4] = {};
-  FREQDG_UNROLL(1)
-  for (int start = 0; start < depth + kDepth; start += kDepth) {
-    unroll<4>([&](auto n) FREQDG_LAMBDA {
-      const int i = top + outer(AlongA, n), j = left + outer(AlongB, n);
-      next_a[n] = i < rows && start + inner(AlongA, n) < depth ? static_cast<T>(a(i, start + inner(AlongA, n))) : T{};
-      next_b[n] =
-          j < columns && start + inner(AlongB, n) < depth ? static_cast<T>(b(j, start + inner(AlongB, n))) : T{};
-    });
-    if (start > 0) {
-      FREQDG_UNROLL(4)
-      for (int k = 0; k < kDepth; ++k) {
-        const auto u = panels.left[k][y], v = panels.right[k][x];
-        unroll<16>([&](auto n) FREQDG_LAMBDA { total[n / 4][n % 4] += u.entry[n / 4] * v.entry[n % 4]; });
-      }
-    }
-    block.barrier();
-    if (start >= depth) break;
-    unroll<4>([&](auto n) FREQDG_LAMBDA {
-      panels.left[inner(AlongA, n)][outer(AlongA, n) / 4].entry[outer(AlongA, n) % 4] = next_a[n];
-      panels.right[inner(AlongB, n)][outer(AlongB, n) / 4].entry[outer(AlongB, n) % 4] = next_b[n];
-    });
-    block.barrier();
-  }
-  unroll<16>([&](auto n) FREQDG_LAMBDA {
-    const int i = top + 4 * y + n / 4, j = left + 4 * x + n % 4;
-    if (i < rows && j < columns) put(i, j, total[n / 4][n % 4]);
-  });
-}
-
-// Every tile, and then a barrier, so that the block may read what it put.
-template <class T, bool AlongA, bool AlongB, class A, class B, class Put>
-FREQDG_INLINE void whole_product(const Block& block, char* shared, int rows, int columns, int depth, A a, B b,
-                                 Put put) {
-  FREQDG_UNROLL(1)
-  for (int tile = 0; tile < tiles_of(rows, columns); ++tile) {
-    product<T, AlongA, AlongB>(block, shared, tile, rows, columns, depth, a, b, put);
-  }
-  block.barrier();
-}
+using Deep = Product<float, 2, 64>;   // for few tiles
+using Broad = Product<float, 4, 32>;  // for many
 
 }  // namespace freqdg::cuda

@@ -5,7 +5,7 @@
 
 namespace freqdg::FREQDG_ISA {
 
-struct alignas(2 * sizeof(float)) alignas(Floats) Complex {
+struct alignas(max(2 * sizeof(float), alignof(Floats))) Complex {
   Floats re, im;
 };
 

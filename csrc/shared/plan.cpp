@@ -33,6 +33,8 @@ const Factoring& best_factoring(Index length, Index widest, std::map<Index, Fact
   return best;
 }
 
+}  // namespace
+
 std::vector<Index> radices_of(Index length, Index widest) {
   std::vector<Index> radices;
   Index smooth = 1;
@@ -51,6 +53,8 @@ std::vector<Index> radices_of(Index length, Index widest) {
   if (rest.empty()) radices.push_back(1);
   return radices;
 }
+
+namespace {
 
 void append_root(std::vector<float>& table, Index power, Index order) {
   const double angle = -2 * M_PI * static_cast<double>(power) / static_cast<double>(order);

@@ -1,8 +1,10 @@
 """One row of a table: every contender checked, then timed in turn."""
 
 import sys
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
+from itertools import cycle
 from typing import Any
 
 import torch
@@ -13,7 +15,6 @@ from freqdg.benchmark.measure import captured, peak_mib, percentiles, tensor_pea
 from freqdg.benchmark.peers import KERNELS, OURS, Contender, contenders
 from freqdg.errors import BackendError
 from freqdg.ops import dispatch, spectral_filter
-from freqdg.ops.clock import Call
 from freqdg.ops.masks import negative_axes
 from freqdg.ops.record import Case
 from freqdg.ops.verify import Comparer, Route, results
@@ -36,6 +37,10 @@ def _both(route: Route, sets: list[Inputs]) -> None:
         results(route, inputs, grad)
 
 
+def _next(run: Callable[[Route, list[Inputs]], None], route: Route, turns: Iterator[list[Inputs]]) -> None:
+    run(route, next(turns))
+
+
 def _rotation(inputs: list[Tensor], grad: Tensor | None) -> list[Inputs]:
     """On a GPU, enough copies that none is still in L2 when its turn comes again."""
     if not inputs[0].is_cuda:
@@ -52,7 +57,7 @@ def _checked(label: str, entrants: list[Contender], comparer: Comparer) -> Row:
     errors, excluded, backends = {}, {}, set()
     for entrant in entrants:
         try:
-            with dispatch.observe(lambda _, name, __, ours=entrant.name == OURS: backends.update([name] * ours)):  # type: ignore[misc]
+            with dispatch.observe(lambda _, name, ours=entrant.name == OURS: backends.update([name] * ours)):  # type: ignore[misc]
                 found = comparer.compare(entrant.function, each_alone=False)
         except Exception as error:  # Triton's compiler has kinds of its own
             if entrant.name == OURS:
@@ -76,17 +81,16 @@ def measure(label: str, entrants: list[Contender], comparer: Comparer, thorough:
     row: Row = {"case": label, "dtype": dtype, **_checked(label, entrants, comparer)}
     entrants, sets = [e for e in entrants if e.name in row["errors"]], _rotation(comparer.inputs, comparer.grad)
 
-    def per_call(calls: dict[str, Call]) -> dict[str, list[float]]:
-        found = percentiles(calls, device, 3 if thorough else 0.3)
-        return {name: [t / len(sets) for t in times] for name, times in found.items()}
-
+    budget = 0.3 if not thorough else 0.6 if device.type == "cuda" else 3
     directions = {"forward": _forward, "both": _both} if thorough and comparer.grad is not None else {"both": _both}
     for direction, run in directions.items():
-        calls: dict[str, Call] = {e.name: partial(run, e.function, sets) for e in entrants}
-        row[direction] = {"ms": per_call(calls)}
+        turns = cycle([one] for one in sets)
+        calls = {e.name: partial(_next, run, e.function, turns) for e in entrants}
+        row[direction] = {"ms": (times := percentiles(calls, device, budget))}
         if thorough and device.type == "cuda":  # a peer that cannot be captured competes as it is
-            graphs = {e.name: captured(calls[e.name]) for e in entrants if e.capturable}
-            row[direction]["graph_ms"] = per_call(calls | graphs)
+            graphs = {e.name: captured(partial(run, e.function, sets)) for e in entrants if e.capturable}
+            replays = percentiles(graphs, device, budget / 2) if graphs else {}
+            row[direction]["graph_ms"] = times | {name: [t / len(sets) for t in ms] for name, ms in replays.items()}
     if thorough:  # freqdg and ducc0 allocate outside torch, so they are charged for every page that they touch
         by_pages = (OURS, "ducc0") if sys.platform == "linux" else ()
         gauges = {e.name: peak_mib if e.name in by_pages else tensor_peak_mib for e in entrants}

@@ -93,7 +93,7 @@ def contenders(case: Case, device: torch.device, thorough: bool = True, compiled
     if not thorough:
         return found
     found.append(Contender("reference", Through("reference", case), capturable))
-    found += [Contender(name, Through(name, case)) for name in kernels_for(case.record, device) if gpu]
+    found += [Contender(name, Through(name, case)) for name in kernels_for(device) if gpu]
     if case.op == "low_rank_project":
         svd = partial(svd_projection, **case.options)
         found.append(Contender("svd", svd, False))

@@ -16,6 +16,7 @@ from freqdg.models.ffdi import PooledClassifier
 from freqdg.models.registry import belongs_to
 from freqdg.nn import AdaptiveFourierFilter
 from freqdg.ops.clock import Call
+from freqdg.ops.record import OPS
 from freqdg.training.assembly import build_method
 from freqdg.training.device import fastest_precision
 from freqdg.training.methods.base import Task
@@ -55,6 +56,12 @@ def with_average_pooled_head(model: Any) -> None:
     model.classifier = _AveragePooledHead(2 * model.channels, _CLASSES)
 
 
+def with_plain_head(model: Any) -> None:
+    """The bilinear classifier as one would write it, with the whole feature stored."""
+    head, plain = model.classifier, OPS["bilinear_classify"].plain
+    head.forward = lambda a, b: head.scale * plain(a, b, head.weight) + head.bias
+
+
 def _step(stepper: Stepper, images: Tensor, labels: Tensor) -> None:
     with freqdg.backend(stepper.config.backend):
         stepper.step(1, Batch(images, labels, labels % 3))
@@ -69,12 +76,13 @@ def _variants(config: Any) -> dict[str, tuple[dict[str, Any], Callable[[Any], No
         if config.teacher:
             variants["plain backbone with teacher"] = {"lff": False, "lre": False}, None
     if len(layers.get("bands", ())) == 2:
+        variants["head in plain PyTorch"] = {}, with_plain_head
         variants["average-pooled head"] = {}, with_average_pooled_head
     return variants | {"plain backbone": ({"method": "erm"}, None)}
 
 
 def measure_step(
-    label: str, recipe: str, batch: int, settings: dict[str, Any], device: torch.device, budget: float = 40
+    label: str, recipe: str, batch: int, settings: dict[str, Any], device: torch.device, budget: float | None = None
 ) -> dict[str, Any]:
     first = load_config(recipe, settings)
     precision = fastest_precision(device) if first.precision == "auto" else first.precision
@@ -89,4 +97,5 @@ def measure_step(
         images = torch.rand(batch, 3, config.image_size, config.image_size, device=device)
         labels = torch.randint(_CLASSES, (batch,), device=device)
         calls[name] = partial(_step, stepper, images, labels)
+    budget = budget or (6 if device.type == "cuda" else 40)
     return {"case": label, "batch": batch, "dtype": precision, "both": {"ms": percentiles(calls, device, budget)}}

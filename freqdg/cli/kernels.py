@@ -21,7 +21,7 @@ def trials(device: torch.device) -> Iterator[tuple[Case, str]]:
     """Each op's examples in each dtype, with each back end that has a kernel for it."""
     for op in sorted(OPS.values(), key=lambda op: not op.has_backward):
         dtypes = (torch.float32, *[torch.complex64] * op.takes_complex, torch.bfloat16, torch.float16)
-        for (shapes, options), dtype, backend in product(op.examples, dtypes, dispatch.kernels_for(op, device)):
+        for (shapes, options), dtype, backend in product(op.examples, dtypes, dispatch.kernels_for(device)):
             yield Case(op.name, shapes, options, dtype), backend
 
 

@@ -12,6 +12,7 @@ from freqdg.ops import dispatch
 from freqdg.ops.checks import REAL, as_integer, check_matches, check_same_device, check_tensor
 from freqdg.ops.low_rank_project import plain as plain_projection
 from freqdg.ops.low_rank_project import projection_flops
+from freqdg.ops.plan import keeps_plans
 from freqdg.ops.record import Case, Layouts, Op, Shapes
 from freqdg.ops.reference import in_working_dtype, working_dtype
 from freqdg.ops.registration import register
@@ -60,6 +61,7 @@ def _prepared(x: Tensor, weights: dict[str, Tensor], rank: int, spectral: bool, 
 
 
 @fx_leaf
+@keeps_plans
 def low_rank_enhance(x: Tensor, down: Tensor, up: Tensor, rank: int, spectral: bool = True, prefix: int = 0) -> Tensor:
     """`irfft2(SVD_rank(rfft2(x) @ down) @ up)` with orthonormal transforms, for `x` of `[..., tokens, channels]`.
 
@@ -68,11 +70,12 @@ def low_rank_enhance(x: Tensor, down: Tensor, up: Tensor, rank: int, spectral: b
         spectral: without it there is no transform, and the weights have `channels` in place of the half spectrum.
         prefix: this many leading tokens take no part, and their result is zero.
     """
-    out = _enhance(*_prepared(x, {"down": down, "up": up}, rank, spectral, prefix))[0]
+    out = _enhance(*_prepared(x, {"down": down, "up": up}, rank, spectral, prefix))
     return out if x.ndim == 3 else out.view(x.shape)
 
 
 @fx_leaf
+@keeps_plans
 def adaptive_filter(
     x: Tensor, down: Tensor, up: Tensor, mask: Tensor, rank: int, spectral: bool = True, prefix: int = 0
 ) -> Tensor:
@@ -83,7 +86,7 @@ def adaptive_filter(
             grid with a mask for each channel.
         prefix: this many leading tokens, such as a class token, pass unchanged.
     """
-    out = _layer(*_prepared(x, {"down": down, "up": up, "mask": mask}, rank, spectral, prefix))[0]
+    out = _layer(*_prepared(x, {"down": down, "up": up, "mask": mask}, rank, spectral, prefix))
     return out if x.ndim == 3 else out.view(x.shape)
 
 

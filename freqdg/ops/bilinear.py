@@ -9,6 +9,7 @@ from torch import Tensor
 
 from freqdg.ops import dispatch
 from freqdg.ops.checks import REAL, check_matches, check_same_device, check_tensor
+from freqdg.ops.plan import keeps_plans
 from freqdg.ops.record import Case, Layouts, Op
 from freqdg.ops.reference import in_working_dtype, working_dtype
 from freqdg.ops.registration import register
@@ -30,7 +31,8 @@ def _describe_classify(a: Tensor, b: Tensor, weight: Tensor, eps: float, sign_ro
     return [((batch, weight.shape[0]), dtype), (norm_shape, dtype)]
 
 
-def _flattened(a: Tensor, b: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+def _checked(a: Tensor, b: Tensor, eps: float) -> tuple[Tensor, Tensor, list[tuple[int, ...]]]:
+    """`a` and `b` in one dtype, and their shapes with the positions on one axis."""
     check_tensor("a", a, REAL, least_dims=2)
     check_tensor("b", b, REAL, least_dims=2)
     check_same_device("b", b, "a", a)
@@ -46,31 +48,31 @@ def _flattened(a: Tensor, b: Tensor, eps: float) -> tuple[Tensor, Tensor]:
             raise TypeError(f"b has dtype {b.dtype}; it must have a's dtype, {a.dtype}")
         dtype = torch.promote_types(a.dtype, b.dtype)
         a, b = a.to(dtype), b.to(dtype)
-    return a.reshape(a.shape[0], a.shape[1], positions), b.reshape(b.shape[0], b.shape[1], positions)
+    return a, b, [(x.shape[0], x.shape[1], positions) for x in (a, b)]
 
 
 @fx_leaf
+@keeps_plans
 def bilinear_pool(a: Tensor, b: Tensor, eps: float = 1e-6, sign_root: bool = False) -> Tensor:
     """The normalised bilinear feature `z`, `[B, Ca * Cb]`, of `a`, `[B, Ca, *spatial]`, and `b`, `[B, Cb, *spatial]`.
 
     With P positions: `m = flatten(a b^T / P)`, `y = m / sqrt(|m| + eps)` and `z = y / |y|`.
     With `sign_root`, `y = sign(m) sqrt(|m| + eps)`. Where `m` is all zero, `z` is zero and passes no gradient.
     """
-    return _pool(*_flattened(a, b, eps), eps, bool(sign_root), dispatch.requested())[0]
+    a, b, shapes = _checked(a, b, eps)
+    return _pool(a, b, eps, bool(sign_root), dispatch.requested(), shapes=shapes)
 
 
 def _has_small_feature(a: Tensor, b: Tensor) -> bool:
     """At most twice the inputs. Keeping it then saves the backward a product, and BLAS suits the classes better."""
-    small = a.shape[1] * b.shape[1] <= 2 * (a.shape[1] + b.shape[1]) * a.shape[2]
-    return a.is_cpu and a.dtype == torch.float32 and small and not torch.is_autocast_enabled("cpu")
+    if not a.is_cpu or a.dtype != torch.float32:
+        return False
+    return a.shape[1] * b.shape[1] <= 2 * (a.shape[1] + b.shape[1]) * math.prod(a.shape[2:])
 
 
-@fx_leaf
-def bilinear_classify(
-    a: Tensor, b: Tensor, weight: Tensor, bias: Tensor | None = None, eps: float = 1e-6, sign_root: bool = False
-) -> Tensor:
-    """`linear(bilinear_pool(a, b, ...), weight, bias)`, in `a`'s dtype, without storing a large feature."""
-    a, b = _flattened(a, b, eps)
+@keeps_plans
+def _logits(a: Tensor, b: Tensor, weight: Tensor, eps: float, sign_root: bool, cpu_autocast: bool) -> Tensor:
+    a, b, shapes = _checked(a, b, eps)
     check_tensor("weight", weight, REAL)
     check_same_device("weight", weight, "a", a)
     if weight.ndim != 2 or weight.shape[1] != a.shape[1] * b.shape[1]:
@@ -78,21 +80,26 @@ def bilinear_classify(
             f"weight has shape {list(weight.shape)}; it must be [classes, {a.shape[1] * b.shape[1]}], "
             f"for a's {a.shape[1]} channels times b's {b.shape[1]}"
         )
-    if bias is not None:
-        check_tensor("bias", bias, REAL)
-        check_same_device("bias", bias, "a", a)
-        if bias.shape != weight.shape[:1]:
-            raise ValueError(f"bias has shape {list(bias.shape)}; it must be [{weight.shape[0]}], one per class")
-    backend = dispatch.requested()
-    if backend == "auto" and _has_small_feature(a, b):
-        feature, bias = (
-            _pool(a, b, eps, bool(sign_root), backend)[0],
-            None if bias is None else in_working_dtype(bias, a),
-        )
-        return F.linear(feature, in_working_dtype(weight, a), bias)
-    logits = _classify(a, b, in_working_dtype(weight, a), eps, bool(sign_root), backend)[0]
-    # The backward reads the op's own logits, so callers get a copy that they may change in place.
-    return logits.to(a.dtype, copy=True) if bias is None else (logits + bias).to(a.dtype)
+    backend, weight = dispatch.requested(), in_working_dtype(weight, a)
+    if backend == "auto" and not cpu_autocast and _has_small_feature(a, b):
+        return F.linear(_pool(a, b, eps, bool(sign_root), backend, shapes=shapes), weight)
+    return _classify(a, b, weight, eps, bool(sign_root), backend, shapes=[*shapes, weight.shape])
+
+
+@fx_leaf
+def bilinear_classify(
+    a: Tensor, b: Tensor, weight: Tensor, bias: Tensor | None = None, eps: float = 1e-6, sign_root: bool = False
+) -> Tensor:
+    """`linear(bilinear_pool(a, b, ...), weight, bias)`, in `a`'s dtype, without storing a large feature."""
+    logits = _logits(a, b, weight, eps, sign_root, torch.is_autocast_enabled("cpu"))
+    dtype = a.dtype if a.dtype == b.dtype else torch.promote_types(a.dtype, b.dtype)
+    if bias is None:  # the backward reads the op's own logits, so callers get a copy that they may change in place
+        return logits.to(dtype, copy=True)
+    check_tensor("bias", bias, REAL)
+    check_same_device("bias", bias, "a", a)
+    if bias.shape != weight.shape[:1]:
+        raise ValueError(f"bias has shape {list(bias.shape)}; it must be [{weight.shape[0]}], one per class")
+    return (logits + bias).to(dtype)
 
 
 def _plain_pool(a: Tensor, b: Tensor, eps: float = 1e-6, sign_root: bool = False) -> Tensor:
@@ -120,7 +127,6 @@ _POOL = Op(
     describe=_describe_pool,
     flops=lambda a, b, *_: _flops(a, b, 0),
     lacks_last=True,
-    native_cuda=False,
     function=bilinear_pool,
     plain=_plain_pool,
     examples=((((16, 256, 7, 7),) * 2, {}),),

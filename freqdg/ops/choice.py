@@ -27,6 +27,17 @@ class _Call(NamedTuple):
 _settled: dict[_Call, str] = {}
 _ledgers: list[dict[str, str]] = []
 _thread = threading.local()
+plans: dict[Any, Any] = {}  # plan.py's, which rest on these choices
+
+
+def forget() -> None:
+    _settled.clear()
+    plans.clear()
+
+
+def settings() -> tuple[str, bool]:
+    """Those of torch's that a choice depends on: the precision of products, and whether to be deterministic."""
+    return torch._C._get_fp32_precision_getter("cuda", "matmul"), torch._C._get_deterministic_algorithms()
 
 
 @contextmanager
@@ -36,12 +47,12 @@ def remembered(choices: dict[str, str]) -> Iterator[None]:
     Those already there stand, unless the kernel is wrong on this machine.
     """
     _ledgers.append(choices)
-    _settled.clear()
+    forget()
     try:
         yield
     finally:
         _ledgers.pop()
-        _settled.clear()
+        forget()
 
 
 @contextmanager
@@ -55,6 +66,11 @@ def without_probes() -> Iterator[None]:
 
 def _is_capturing(device: torch.device) -> bool:
     return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+
+
+def is_lasting(name: str, device: torch.device) -> bool:
+    """Whether a choice will hold. The reference may stand in for a probe, and a capture takes any kernel."""
+    return name != "reference" and not _is_capturing(device)
 
 
 def _is_tracing() -> bool:
@@ -82,8 +98,7 @@ def earned(op: Op, arguments: tuple[Any, ...], kernels: Iterable[str], waits: bo
     """The back end for a call. `kernels` accept it, and come in the order that holds when timing may play no part."""
     x: Tensor = arguments[0]
     sizes = (*(a.shape for a in arguments if isinstance(a, Tensor)), *op.deciding_options(arguments).values())
-    settings = torch.backends.cuda.matmul.fp32_precision, torch.are_deterministic_algorithms_enabled()
-    call = _Call(op.name, x.device, x.dtype, sizes, *settings)
+    call = _Call(op.name, x.device, x.dtype, sizes, *settings())
     name = _settled.get(call)
     if name in (None, "reference") and waits and _is_capturing(x.device):
         name = _choose(call, arguments, list(kernels), needs_kernel=True)  # a slower kernel is better than none

@@ -9,6 +9,7 @@ import torch
 Call = Callable[[], object]
 
 _SECONDS_A_SAMPLE = 0.01
+_CYCLES_TO_HOLD_A_SECOND = 6e9  # a few times any GPU's clock, since a host's pace varies
 
 
 def seconds(call: Call, device: torch.device, repeats: int = 1) -> float:
@@ -27,6 +28,19 @@ def seconds(call: Call, device: torch.device, repeats: int = 1) -> float:
     end.record(stream)
     end.synchronize()
     return start.elapsed_time(end) / 1e3 / repeats
+
+
+def device_seconds(call: Call, device: torch.device, whole: float) -> float:
+    """Of a call's `whole` time, how long a GPU is busy: it is held back until the host has made its launches."""
+    if device.type != "cuda":
+        return whole
+    start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+    torch.cuda._sleep(int(whole * _CYCLES_TO_HOLD_A_SECOND))
+    start.record()
+    call()
+    end.record()
+    end.synchronize()
+    return min(start.elapsed_time(end) / 1e3, whole)
 
 
 def in_turn(

@@ -3,6 +3,8 @@
 A back end of an op is a module with `forward` and `backward`, or with a function named after an op that has no
 backward. The accelerated ones may add `declines`, which returns the reason that they cannot serve the given arguments,
 or None, and `is_slow`, which only `auto` asks. They get contiguous tensors, but for the first `STRIDED` inputs.
+One whose calls are short may add `bind`, from the same arguments to None, or to a `forward` and a `backward` without
+the options. Those take tensors of any shape, and give results in those shapes.
 
 On a CPU `auto` takes the native kernel unless it is slow. On a GPU a kernel has to earn the call (`choice.py`).
 """
@@ -33,7 +35,7 @@ _PACKAGES = {"reference": "freqdg.ops.reference", "native": "freqdg.ops.native",
 _FASTEST_FIRST = {"cpu": ("native",), "cuda": ("native", "triton")}
 _TRUSTS_CPU = True
 
-Observer = Callable[[str, str, tuple[Any, ...]], None]
+Observer = Callable[[str, str], None]
 _observers: list[Observer] = []
 
 
@@ -72,7 +74,7 @@ def requested() -> str:
 
 @contextmanager
 def observe(observer: Observer) -> Iterator[None]:
-    """Call `observer(op, back end, arguments)` for each op that runs, on any thread."""
+    """Call `observer(op, back end)` for each op that runs, on any thread."""
     _observers.append(observer)
     try:
         yield
@@ -113,10 +115,9 @@ def triton_declines(device: torch.device) -> str | None:
     return None
 
 
-def kernels_for(op: Op, device: torch.device) -> list[str]:
-    """The accelerated back ends that have the op on this kind of device, fastest first."""
-    names = _FASTEST_FIRST.get(device.type, ())
-    return [name for name in names if name != "native" or device.type == "cpu" or op.native_cuda]
+def kernels_for(device: torch.device) -> list[str]:
+    """The accelerated back ends for this kind of device, fastest first."""
+    return list(_FASTEST_FIRST.get(device.type, ()))
 
 
 def _ask(name: str, op: Op, question: str, arguments: tuple[Any, ...]) -> Any:
@@ -133,14 +134,14 @@ def _declines(name: str, op: Op, arguments: tuple[Any, ...]) -> str | None:
     elif name == "native" and not first.is_cuda:
         reason = f"it needs CPU or CUDA tensors, and these are on {first.device}"
     elif name == "native":
-        reason = None if op.native_cuda else "it has no CUDA kernel for this op; use auto or triton"
+        reason = None
     else:
         reason = triton_declines(first.device)
     return reason or _ask(name, op, "declines", arguments)
 
 
 def _candidates(op: Op, arguments: tuple[Any, ...]) -> Iterator[str]:
-    for name in kernels_for(op, arguments[0].device):
+    for name in kernels_for(arguments[0].device):
         if not (_declines(name, op, arguments) or _ask(name, op, "is_slow", arguments)):
             yield name
 
@@ -155,13 +156,21 @@ def _automatic(op: Op, arguments: tuple[Any, ...], waits: bool) -> str:
     return "native" if first.dtype in KERNEL_DTYPES and not _ask("native", op, "is_slow", arguments) else "reference"
 
 
-def select(op: Op, name: str, arguments: tuple[Any, ...], backward: bool = False) -> str:
-    """Resolve `name` for a call, from the forward's `arguments`. Their values play no part."""
-    called = op.name + "_backward" * backward
+def resolve(op: Op, name: str, arguments: tuple[Any, ...], backward: bool = False) -> str:
+    """The back end that `name` means for a call, from the forward's `arguments`. Their values play no part."""
     if _checked(name, "the back end") == "auto":
-        name = _automatic(op, arguments, op.waits and not backward)
-    elif name != "reference" and (reason := _declines(name, op, arguments)):
-        raise BackendError(f"{called}: the {name} back end cannot serve this call: {reason}")
+        return _automatic(op, arguments, op.waits and not backward)
+    if name != "reference" and (reason := _declines(name, op, arguments)):
+        raise BackendError(f"{op.name}{'_backward' * backward}: the {name} back end cannot serve this call: {reason}")
+    return name
+
+
+def report(called: str, name: str) -> None:
     for observer in _observers if _choice.observed else ():
-        observer(called, name, arguments)
+        observer(called, name)
+
+
+def select(op: Op, name: str, arguments: tuple[Any, ...], backward: bool = False) -> str:
+    name = resolve(op, name, arguments, backward)
+    report(op.name + "_backward" * backward, name)
     return name

@@ -9,6 +9,7 @@ from torch import Tensor
 from freqdg.kernels.definitions import wide_dtype
 from freqdg.ops import dispatch
 from freqdg.ops.checks import COMPLEX, REAL, as_integer, check_tensor
+from freqdg.ops.plan import keeps_plans
 from freqdg.ops.record import Case, Layouts, Op
 from freqdg.ops.registration import register
 from freqdg.symbolic import fx_leaf
@@ -23,6 +24,7 @@ def _describe(x: Tensor, rank: int) -> Layouts:
 
 
 @fx_leaf
+@keeps_plans
 def low_rank_project(x: Tensor, rank: int) -> Tensor:
     """The best rank-`rank` approximation of each matrix in `x`, `[..., m, n]`, real or complex.
 
@@ -40,8 +42,8 @@ def low_rank_project(x: Tensor, rank: int) -> Tensor:
     if m < n:
         return low_rank_project(x.mT.contiguous(), rank).mT.contiguous()
     if x.ndim == 3:
-        return _op(x, rank, dispatch.requested())[0]
-    return _op(x.reshape(math.prod(x.shape[:-2]), m, n), rank, dispatch.requested())[0].view(x.shape)
+        return _op(x, rank, dispatch.requested())
+    return _op(x.reshape(math.prod(x.shape[:-2]), m, n), rank, dispatch.requested()).view(x.shape)
 
 
 def plain(x: Tensor, rank: int, eigh: Callable[[Tensor], Tensor] = lambda gram: torch.linalg.eigh(gram)[1]) -> Tensor:

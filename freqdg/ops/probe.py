@@ -13,7 +13,7 @@ import torch
 
 from freqdg.errors import is_out_of_memory
 from freqdg.ops import dispatch, verdicts
-from freqdg.ops.clock import in_turn
+from freqdg.ops.clock import Call, device_seconds, in_turn
 from freqdg.ops.record import Case, Op, allows_tf32
 from freqdg.ops.verify import Comparer, Route, Through, results
 
@@ -65,11 +65,18 @@ def _fault(case: Case, kernel: str, device: torch.device) -> str:
     return "" if comparison.passed else f"is wrong, with {comparison}"
 
 
+def _calls(case: Case, routes: Mapping[str, Route], device: torch.device) -> dict[str, Call]:
+    inputs, grad = case.inputs(device), case.gradient(device)
+    return {name: partial(results, route, inputs, grad) for name, route in routes.items()}
+
+
+def _best(calls: Mapping[str, Call], device: torch.device) -> dict[str, float]:
+    return {name: min(samples) for name, samples in in_turn(calls, device, 0, least_rounds=3, lost_at=4).items()}
+
+
 def times(case: Case, routes: Mapping[str, Route], device: torch.device) -> dict[str, float]:
     """Forward and backward. Each route keeps its best, since other work can only add."""
-    inputs, grad = case.inputs(device), case.gradient(device)
-    calls = {name: partial(results, route, inputs, grad) for name, route in routes.items()}
-    return {name: min(samples) for name, samples in in_turn(calls, device, 0, least_rounds=3, lost_at=4).items()}
+    return _best(_calls(case, routes, device), device)
 
 
 class Probe:
@@ -99,17 +106,23 @@ class Probe:
         return self._verdict(kernel, judge, report) == ""
 
     def fastest(self, kernels: list[str]) -> str:
-        """Launches decide a small batch and throughput a large one, so both are timed, and a line joins them."""
+        """One sample and the probe's batch are timed, and a line joins them. Launches often decide both, so a larger
+        batch adds only the time that the device was busy.
+        """
         backends = ["reference", *kernels]
 
         def judge() -> list[dict[str, float]]:
             cases = (self.case.with_batch(batch) for batch in (1, self.full))
-            return [times(case, {name: Through(name, case) for name in backends}, self.device) for case in cases]
+            one, full = (_calls(case, {name: Through(name, case) for name in backends}, self.device) for case in cases)
+            whole = _best(full, self.device)
+            busy = {name: device_seconds(call, self.device, whole[name]) for name, call in full.items()}
+            return [_best(one, self.device), whole, busy]
 
         if not kernels or (timed := self._verdict(" or ".join(backends), judge)) is None:
             return "reference"
         share = (min(self.batch, self.full) - 1) / (self.full - 1)
-        return min(backends, key=lambda name: (1 - share) * timed[0][name] + share * timed[1][name])
+        weights = 1 - share, share, max(self.batch / self.full - 1, 0)
+        return min(backends, key=lambda name: sum(w * found[name] for w, found in zip(weights, timed, strict=True)))
 
     def _verdict(self, subject: str, judge: Callable[[], Any], report: Callable[[Any], None] = lambda _: None) -> Any:
         """From this process, else from the disk, else from `judge`. None if the probe itself could not run."""

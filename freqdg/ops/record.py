@@ -36,7 +36,6 @@ class Op:
     has_backward: bool = True  # without a fused one, autograd runs through the reference
     lacks_last: bool = False  # its back ends take one more input, and get None for it
     waits: bool = False  # the reference's forward waits for the GPU, so no CUDA graph can hold it
-    native_cuda: bool = True  # the native back end serves CUDA tensors too
 
     # The rest is about calls as users make them: `function(*inputs, **options)`.
     function: Callable[..., Tensor]

@@ -8,16 +8,14 @@ from torch import Tensor
 
 from freqdg.errors import BackendError
 from freqdg.ops import dispatch, flops, portable
-from freqdg.ops.calling import Operator, with_autograd
+from freqdg.ops.calling import dispatched, is_plain, with_autograd
 from freqdg.ops.checks import check_matches
+from freqdg.ops.plan import Plan, Shape, reshaped, run_planned
 from freqdg.ops.record import OPS, Op
 from freqdg.ops.reference.pieces import is_transformed
+from freqdg.ops.running import as_tuple, run_backward, run_forward
 
 _library = torch.library.Library("freqdg", "DEF")
-
-
-def _as_tuple(outputs: Tensor | Sequence[Tensor]) -> tuple[Tensor, ...]:
-    return (outputs,) if isinstance(outputs, Tensor) else tuple(outputs)
 
 
 def _as_result(outputs: Sequence[Any]) -> Any:
@@ -37,13 +35,13 @@ def _register_vmap(op: Any, shared: list[int], sums_over_batch: Callable[..., bo
         pairs = list(zip(arguments, dims, strict=True))
         if any(dims[i] is not None for i in shared) or sums_over_batch(*arguments):
             calls = [op(*(x if dim is None else x.select(dim, i) for x, dim in pairs)) for i in range(size)]
-            outputs = [torch.stack(parts) for parts in zip(*map(_as_tuple, calls), strict=True)]
+            outputs = [torch.stack(parts) for parts in zip(*map(as_tuple, calls), strict=True)]
         else:
             merged = list(arguments)
             for i, (x, dim) in enumerate(pairs):
                 if isinstance(x, Tensor) and i not in shared:
                     merged[i] = (x.expand(size, *x.shape) if dim is None else x.movedim(dim, 0)).flatten(0, 1)
-            outputs = [out.unflatten(0, (size, len(out) // max(size, 1))) for out in _as_tuple(op(*merged))]
+            outputs = [out.unflatten(0, (size, len(out) // max(size, 1))) for out in as_tuple(op(*merged))]
         return _as_result(outputs), _as_result([0] * len(outputs))
 
     torch.library.register_vmap(op, rule, lib=_library)
@@ -51,45 +49,13 @@ def _register_vmap(op: Any, shared: list[int], sums_over_batch: Callable[..., bo
 
 def _define(
     name: str, arguments: Sequence[str], results: int, kernel: Callable[..., Any], fake: Any, capturable: bool = True
-) -> Operator:
+) -> Any:
     returns = ", ".join(["Tensor"] * results)
     tags = [torch.Tag.pt2_compliant_tag, *([] if capturable else [torch.Tag.cudagraph_unsafe])]
     _library.define(f"{name}({', '.join(arguments)}) -> ({returns})", tags=tags)
     _library.impl(name, kernel, "CompositeExplicitAutograd")
     torch.library.register_fake(f"freqdg::{name}", fake, lib=_library)
-    return Operator(getattr(torch.ops.freqdg, name).default, kernel)
-
-
-def _dense(x: Tensor) -> Tensor:
-    """Triton compiles other code for a misaligned address, which no probe has seen."""
-    x = x.contiguous()
-    return x.clone() if x.is_cuda and x.data_ptr() % 16 else x
-
-
-def _run(op: Op, backend: str, name: str, arguments: Sequence[Any]) -> Any:
-    module = dispatch.implementation(backend, op.module, arguments[0].is_cuda)
-    function = getattr(module, name)
-    if backend != "reference":
-        first = name == "backward"
-        strided = range(first, first + vars(module).get("STRIDED", 0))
-        return function(
-            *[_dense(x) if isinstance(x, Tensor) and i not in strided else x for i, x in enumerate(arguments)]
-        )
-    # Under a dispatch mode (a FLOP counter, compiled code's first run) PyTorch ignores lazy conjugation inside a
-    # kernel. The reference needs it back, and needs autocast off.
-    keys, exclude = torch._C.DispatchKey, torch._C._SetExcludeDispatchKeyGuard
-    with exclude(keys.Conjugate, False), exclude(keys.Negative, False), torch._C._DisableAutocast():
-        return function(*arguments)
-
-
-def run_forward(op: Op, backend: str, arguments: Sequence[Any]) -> tuple[Tensor, ...]:
-    return _as_tuple(_run(op, backend, "forward" if op.has_backward else op.name, op.for_back_end(arguments)))
-
-
-def run_backward(op: Op, backend: str, arguments: Sequence[Any], needs: list[bool]) -> Sequence[Tensor | None]:
-    """`arguments` are the backward's, up to the options."""
-    given = (*op.for_back_end(arguments, first=1), needs + [False] * op.lacks_last)
-    return _run(op, backend, "backward", given)[: len(op.inputs)]
+    return getattr(torch.ops.freqdg, name).default
 
 
 def _options(op: Op) -> list[str]:
@@ -125,13 +91,14 @@ def _register_backward(op: Op) -> Callable[..., Any]:
         forward, needs = check(arguments)
         if not any(needs) or any(x.numel() == 0 for x in forward[:count]):
             return blank(forward, needs, Tensor.new_zeros)
-        grads = run_backward(op, dispatch.select(op, arguments[-1], forward, backward=True), arguments[:-2], needs)
+        backend = dispatch.select(op, arguments[-1], forward, backward=True)
+        grads = run_backward(op, backend, arguments[:tensor_count], forward[count:], needs)
         return _as_result([forward[i].new_empty(0) if g is None else g.contiguous() for i, g in enumerate(grads)])
 
     tensors = [f"Tensor {name}" for name in ("grad", *op.inputs, *op.kept)]
     schema = [*tensors, *_options(op), "int needs", "str backend"]
     defined = _define(f"{op.name}_backward", schema, count, kernel, lambda *a: blank(*check(a), Tensor.new_empty))
-    flops.count(defined.op, lambda *arguments: _flops(op, of_forward(arguments))[1])
+    flops.count(defined, lambda *arguments: _flops(op, of_forward(arguments))[1])
 
     # Higher derivatives differentiate the reference's backward.
     def setup(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
@@ -143,7 +110,7 @@ def _register_backward(op: Op) -> Callable[..., Any]:
         saved = ctx.saved_tensors
 
         def plain(*variables: Tensor) -> tuple[Tensor, ...]:
-            grads = run_backward(op, "reference", (*variables, *saved[1 + count :], *ctx.options), ctx.needs)
+            grads = run_backward(op, "reference", (*variables, *saved[1 + count :]), ctx.options, ctx.needs)
             return tuple(variables[1 + i].new_empty(0) if g is None else g for i, g in enumerate(grads))
 
         return torch.func.vjp(plain, *saved[: 1 + count])
@@ -156,11 +123,19 @@ def _register_backward(op: Op) -> Callable[..., Any]:
         return _as_result(_transposed(linear, grads, tangents[: 1 + count]))
 
     shared = [op.inputs.index(name) for name in op.shared]
-    _register_vmap(defined.op, [1 + i for i in shared], lambda *arguments: any(needed(arguments)[i] for i in shared))
-    return with_autograd(defined, _library, setup, vjp, jvp)
+    _register_vmap(defined, [1 + i for i in shared], lambda *arguments: any(needed(arguments)[i] for i in shared))
+    registered = with_autograd(defined, _library, setup, vjp, jvp)
+
+    def call(tensors: Sequence[Tensor], options: Sequence[Any], needs: Sequence[bool], backend: str) -> list[Any]:
+        kept = [x.detach() if torch.is_grad_enabled() else x for x in tensors[1 + count :]]
+        bits = sum(need << i for i, need in enumerate(needs))
+        grads = as_tuple(registered(*tensors[: 1 + count], *kept, *options, bits, backend))
+        return [g if need else None for g, need in zip(grads, needs, strict=True)]
+
+    return call
 
 
-def _register_forward(op: Op, suffix: str = "") -> Operator:
+def _register_forward(op: Op, suffix: str = "") -> Any:
     """With a `suffix` it is a twin, for calls that a kernel will serve."""
     count = len(op.inputs)
 
@@ -173,12 +148,17 @@ def _register_forward(op: Op, suffix: str = "") -> Operator:
         if any(x.numel() == 0 for x in arguments[:count]):
             return _as_result([arguments[0].new_zeros(shape, dtype=dtype) for shape, dtype in layouts])
         backend = dispatch.select(op, arguments[-1], arguments[:-1])
-        return _as_result([out.contiguous() for out in run_forward(op, backend, arguments[:-1])])
+        outputs = run_forward(op, backend, arguments[:count], arguments[count:-1])
+        return _as_result([out.contiguous() for out in outputs])
 
     schema = [*(f"Tensor {name}" for name in op.inputs), *_options(op), "str backend"]
     defined = _define(op.name + suffix, schema, len(op.outputs), kernel, fake, bool(suffix) or not op.waits)
-    flops.count(defined.op, lambda *arguments: _flops(op, arguments[:-1])[0])
+    flops.count(defined, lambda *arguments: _flops(op, arguments[:-1])[0])
     return defined
+
+
+def _needs_gradient(inputs: Sequence[Tensor]) -> bool:
+    return torch.is_grad_enabled() and any(x.requires_grad for x in inputs)
 
 
 def _register_without_backward(op: Op) -> Callable[..., Any]:
@@ -186,9 +166,8 @@ def _register_without_backward(op: Op) -> Callable[..., Any]:
     reference = getattr(dispatch.implementation("reference", op.module), op.name)
 
     def call(*arguments: Any) -> Any:
-        needs_gradient = torch.is_grad_enabled() and any(x.requires_grad for x in arguments[:count])
-        if not needs_gradient and (torch.compiler.is_compiling() or not is_transformed()):
-            return defined(*arguments)
+        if not _needs_gradient(arguments[:count]) and (torch.compiler.is_compiling() or not is_transformed()):
+            return dispatched(defined, *arguments)
         op.describe(*arguments[:-1])
         if arguments[-1] not in ("auto", "reference"):
             raise BackendError(f"{op.name}: the {arguments[-1]} back end cannot serve this call: it has no derivative")
@@ -197,12 +176,11 @@ def _register_without_backward(op: Op) -> Callable[..., Any]:
     return call
 
 
-def _register_with_backward(op: Op) -> Callable[..., Any]:
+def _register_with_backward(op: Op, backward: Callable[..., Any]) -> Callable[..., Any]:
     count, name = len(op.inputs), op.name
-    backward = _register_backward(op)
 
     def setup(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
-        outputs = _as_tuple(output)
+        outputs = as_tuple(output)
         saved = (*inputs[:count], *[outputs[i] for i in op.kept_indices])
         ctx.mark_non_differentiable(*outputs[1:])
         ctx.set_materialize_grads(False)  # or each of those would get a gradient of zeros
@@ -214,18 +192,14 @@ def _register_with_backward(op: Op) -> Callable[..., Any]:
     def vjp(ctx: Any, grad: Tensor | None, *_: None) -> tuple[Tensor | None, ...]:
         if grad is None:
             return (None,) * (count + len(op.options) + 1)
-        saved, needs = ctx.saved_tensors, ctx.needs_input_grad[:count]
-        bits = sum(need << i for i, need in enumerate(needs))
-        kept = [x.detach() for x in saved[count:]] if torch.is_grad_enabled() else saved[count:]
-        grads = backward(grad, *saved[:count], *kept, *ctx.options, bits, ctx.backend)
-        wanted = [g if need else None for g, need in zip(_as_tuple(grads), needs, strict=True)]
+        wanted = backward((grad, *ctx.saved_tensors), ctx.options, ctx.needs_input_grad[:count], ctx.backend)
         return (*wanted, *[None] * (len(op.options) + 1))
 
     def jvp(ctx: Any, *tangents: Tensor | None) -> Any:
         saved = ctx.saved_tensors
 
         def plain(grad: Tensor) -> tuple[Tensor | None, ...]:
-            return tuple(run_backward(op, "reference", (grad, *saved, *ctx.options), [True] * count))
+            return tuple(run_backward(op, "reference", (grad, *saved), ctx.options, [True] * count))
 
         given = tuple(torch.zeros_like(x) if t is None else t for x, t in zip(saved, tangents[:count], strict=False))
         tangent = _transposed(plain, saved[0].new_zeros(ctx.out_shape, dtype=ctx.out_dtype), given)
@@ -233,7 +207,7 @@ def _register_with_backward(op: Op) -> Callable[..., Any]:
 
     def forward(suffix: str) -> Callable[..., Any]:
         defined = _register_forward(op, suffix)
-        _register_vmap(defined.op, [op.inputs.index(name) for name in op.shared], lambda *_: False)
+        _register_vmap(defined, [op.inputs.index(name) for name in op.shared], lambda *_: False)
         return with_autograd(defined, _library, setup, vjp, jvp)
 
     usual = forward("")
@@ -257,17 +231,23 @@ def _is_exporting() -> bool:
     return torch.compiler._is_exporting_flag
 
 
-def register(op: Op) -> Callable[..., Any]:
-    """Returns a function that calls the forward op: (*inputs, *options, backend) -> outputs."""
-    OPS[op.name] = op
-    if not op.has_backward:
-        return _register_without_backward(op)
-    registered = _register_with_backward(op)
+def register(op: Op) -> Callable[..., Tensor]:
+    """Returns a function from (*inputs, *options, backend) to the first output. `Plan` describes its `shapes`."""
+    OPS[op.name], count = op, len(op.inputs)
+    backward = _register_backward(op) if op.has_backward else None
+    registered = _register_with_backward(op, backward) if backward else _register_without_backward(op)
 
-    def call(*arguments: Any) -> Any:
-        if not _is_exporting() or arguments[-1] in ("native", "triton"):
-            return registered(*arguments)
-        op.describe(*arguments[:-1])
-        return _as_result([getattr(portable, op.name)(*arguments[:-1]), *[None] * (len(op.outputs) - 1)])
+    def call(*arguments: Any, shapes: Sequence[Shape] | None = None) -> Tensor:
+        inputs = arguments[:count]
+        is_short = not torch.compiler.is_compiling() and is_plain(inputs) and all(x.numel() for x in inputs)
+        if is_short and (backward or not _needs_gradient(inputs)):
+            return run_planned(Plan(op, arguments, shapes, backward), inputs)
+        arguments = (*reshaped(inputs, shapes), *arguments[count:])
+        if backward and _is_exporting() and arguments[-1] not in ("native", "triton"):
+            op.describe(*arguments[:-1])
+            out = getattr(portable, op.name)(*arguments[:-1])
+        else:
+            out = as_tuple(registered(*arguments))[0]
+        return out if shapes is None or op.kept else out.view(inputs[0].shape)
 
     return call

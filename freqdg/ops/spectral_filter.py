@@ -13,6 +13,7 @@ from freqdg.ops import dispatch
 from freqdg.ops.checks import COMPLEX, REAL, check_matches, check_same_device, check_tensor
 from freqdg.ops.flops import fft_flops
 from freqdg.ops.masks import Axes, as_integers, as_pairs, broadcast, half_spectrum, negative_axes, on_all_modes
+from freqdg.ops.plan import keeps_plans
 from freqdg.ops.record import Case, Layouts, Op, Shapes
 from freqdg.ops.reference import in_working_dtype, working_dtype
 from freqdg.ops.registration import register
@@ -41,12 +42,8 @@ def _filter_adjacent(x: Tensor, mask: Tensor, mask_shape: Sequence[int], axis: i
     full, row = [1] * shared + [*shape[shared:axis], *half, *trailing, 2], [1] * (count == 1)
     if list(mask_shape) != full:
         mask = mask.expand(full)
-    out = (_volumes if count == 3 else _planes)(
-        x.reshape(math.prod(shape[:shared]), groups, *row, *sizes, channels),
-        mask.reshape(groups, *row, *half, channels, 2),
-        dispatch.requested(),
-    )
-    return out.view(*shape)
+    shapes = (math.prod(shape[:shared]), groups, *row, *sizes, channels), (groups, *row, *half, channels, 2)
+    return (_volumes if count == 3 else _planes)(x, mask, dispatch.requested(), shapes=shapes)
 
 
 def _is_channels_last(x: Tensor, count: int) -> bool:
@@ -54,6 +51,7 @@ def _is_channels_last(x: Tensor, count: int) -> bool:
 
 
 @fx_leaf
+@keeps_plans
 def spectral_filter(
     x: Tensor, mask: Tensor, dim: Axes = (-2, -1), *, gain: bool = False, modes: Axes | None = None
 ) -> Tensor:
@@ -80,7 +78,7 @@ def spectral_filter(
     if axes == last or (adjacent and math.prod(x.shape[axes[-1] + 1 :]) >= _FEWEST_CHANNELS):
         return _filter_adjacent(x, mask, mask_shape, x.ndim + axes[0], count)
     mask = mask.reshape(mask_shape).movedim([axis - 1 for axis in axes], [axis - 1 for axis in last])
-    out = _filter_adjacent(x.movedim(axes, last), mask, mask.shape, x.ndim - count, count)
+    out = _filter_adjacent(x.movedim(axes, last).contiguous(), mask, mask.shape, x.ndim - count, count)
     return out.movedim(last, axes).contiguous()
 
 

@@ -28,7 +28,7 @@ class Tally:
         self.peak_mib, self.began = record.get("peak_mib", 0), time.monotonic() - record.get("seconds", 0)
         self.backends = defaultdict(set, {op: set(names) for op, names in record.get("backends", {}).items()})
 
-    def observe(self, op: str, backend: str, _: Any) -> None:
+    def observe(self, op: str, backend: str) -> None:
         self.backends[op.removesuffix("_backward")].add(backend)
 
     def time(self, steps: int, seconds: float) -> None:

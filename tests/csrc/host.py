@@ -33,7 +33,7 @@ def module(folder):
         f"-I{pybind11.get_include()}",
         f"-I{sysconfig.get_path('include')}",
     ]
-    path = build(folder / "_cuda.so", CSRC / "cuda/kernels.cu", CSRC / "cuda/bindings.cpp", *flags)
+    path = build(folder / "_cuda.so", *sorted(CSRC.glob("cuda/*.cu")), CSRC / "cuda/bindings.cpp", *flags)
     spec = spec_from_file_location("_cuda", path)
     spec.loader.exec_module(loaded := module_from_spec(spec))
     return loaded

@@ -7,6 +7,7 @@
 #include <ucontext.h>
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <cstdlib>
 #include <cstring>
@@ -47,6 +48,9 @@ struct BFloat16 {
   std::uint16_t bits;
 };
 
+inline Word two_bfloat16(float low, float high) { return BFloat16(low).bits | Word{BFloat16(high).bits} << 16; }
+inline void fetch_into_l2(const void*) {}
+
 // As far off as the GPU's may be.
 inline float rough_reciprocal(float x) { return (1 + 0x1p-23f) / x; }
 inline float rough_rsqrt(float x) { return (1 - 0x1p-22f) / std::sqrt(x); }
@@ -79,7 +83,7 @@ class Threads {
 
   // Waits for the `count` threads from `first` on. One that has returned would leave the others waiting for ever.
   FREQDG_UNSEEN void wait(int first, int count, bool orders) {
-    long& arrived = arrived_[count == kThreads ? kTeams : first / kTeam];
+    long& arrived = arrived_[group(first, count)];
     const long round = arrived++ / count;
     [[maybe_unused]] char* token = &tokens_[round % 2];
     FREQDG_TSAN(if (orders && ordered_) __tsan_release(token));
@@ -92,15 +96,20 @@ class Threads {
   }
 
   // Gives each of those threads the values of all. Like a shuffle, it orders no memory.
-  FREQDG_UNSEEN void exchange(int first, int count, double value, double* values) {
-    double* slots = slots_[count == kThreads][arrived_[count == kThreads ? kTeams : first / kTeam] / count % 2];
-    slots[current_] = value;
+  template <class T>
+  FREQDG_UNSEEN void exchange(int first, int count, T value, T* values) {
+    auto* slots = slots_[count == kThreads ? 2 : count == 32][arrived_[group(first, count)] / count % 2];
+    *reinterpret_cast<T*>(slots[current_]) = value;
     wait(first, count, count == kThreads);
-    for (volatile int i = 0; i < count; i = i + 1) values[i] = slots[first + i];
+    for (volatile int i = 0; i < count; i = i + 1) values[i] = *reinterpret_cast<T*>(slots[first + i]);
   }
 
  private:
   static constexpr std::size_t kStack = 64 << 10;
+
+  static int group(int first, int count) {
+    return count == kTeam ? first / kTeam : count == 32 ? kTeams + 1 + first / 32 : kTeams;
+  }
 
   FREQDG_UNSEEN static void loop() {
     for (Threads& self = get();;) {
@@ -132,9 +141,9 @@ class Threads {
   void* fibers_[kThreads + 1];
   bool done_[kThreads] = {};
   int current_ = 0, finished_ = 0;
-  long arrived_[kTeams + 1] = {};
+  long arrived_[kTeams + 1 + kWarps] = {};
   char tokens_[2];
-  double slots_[2][2][kThreads];
+  alignas(8) char slots_[3][2][kThreads][24];
 };
 
 struct Block {
@@ -142,7 +151,7 @@ struct Block {
   void barrier() const { Threads::get().wait(0, kThreads, true); }
   bool any(bool value) const {
     double values[kThreads];
-    Threads::get().exchange(0, kThreads, value, values);
+    Threads::get().exchange<double>(0, kThreads, value, values);
     return *std::max_element(values, values + kThreads) > 0;
   }
 
@@ -150,7 +159,7 @@ struct Block {
   template <class T, class F>
   T reduce(T value, F combine) const {
     double values[kTeam];
-    Threads::get().exchange(index / kTeam * kTeam, kTeam, value, values);
+    Threads::get().exchange<double>(index / kTeam * kTeam, kTeam, value, values);
     for (int step = kTeam / 2; step > 0; step /= 2) {
       for (int i = 0; i < step; ++i) values[i] = combine(static_cast<T>(values[i]), static_cast<T>(values[i + step]));
     }
@@ -165,6 +174,47 @@ struct Block {
     return reduce(value, [](T a, T b) { return std::max(a, b); });
   }
   float team_sum_together(float value) const { return team_sum(value); }
+
+  template <class T>
+  T swap(T value, int distance) const {
+    T values[32];
+    Threads::get().exchange(index / 32 * 32, 32, value, values);
+    return values[index % 32 ^ distance];
+  }
+  // Like a tensor core, it truncates TF32 operands and its sums.
+  template <bool Half>
+  void multiply(float (&c)[4], const Word (&a)[4], Word b0, Word b1) const {
+    std::array<Word, 6> lanes[32];
+    Threads::get().exchange(index / 32 * 32, 32, {a[0], a[1], a[2], a[3], b0, b1}, lanes);
+    const auto number = [](Word word, int part) -> double {
+      word = !Half ? word & 0xffffe000 : part ? word & 0xffff0000 : word << 16;
+      float x;
+      return std::memcpy(&x, &word, 4), x;
+    };
+    for (int i = 0; i < 4; ++i) {
+      double total = c[i];
+      for (int k = 0; k < 8 << Half; ++k) {
+        const int t = k % 4, word = k / 4 % 2, column = index % 4 * 2 + i % 2;
+        total += number(lanes[index % 32 / 4 * 4 + t][2 * word + i / 2], k / 8) *
+                 number(lanes[4 * column + t][4 + word], k / 8);
+      }
+      c[i] = std::abs(c[i] = static_cast<float>(total)) > std::abs(total) ? std::nextafter(c[i], 0.0f) : c[i];
+    }
+  }
+  void multiply(double& c0, double& c1, double a, double b) const {
+    std::array<double, 2> lanes[32];
+    Threads::get().exchange(index / 32 * 32, 32, {a, b}, lanes);
+    for (int t = 0; t < 4; ++t) {
+      c0 += lanes[index % 32 / 4 * 4 + t][0] * lanes[index % 4 * 8 + t][1];
+      c1 += lanes[index % 32 / 4 * 4 + t][0] * lanes[index % 4 * 8 + 4 + t][1];
+    }
+  }
+
+  // A copy is done at once, so only a GPU can show that a wait is missing.
+  void start_copy(void* to, const void* from) const { std::memcpy(to, from, 16); }
+  void end_copies() const {}
+  template <int Pending>
+  void wait_for_copies() const {}
 
   int index;
 };
@@ -181,6 +231,6 @@ void start(const Call&, int blocks, int shared_bytes, const Body& body) {
   }
 }
 
-int shared_limit(int) { return 227 << 10; }
+inline int shared_limit_of(int) { return 227 << 10; }
 
 }  // namespace freqdg::cuda

@@ -9,10 +9,7 @@ from tests.oracles import error, with_gap, with_spectrum
 
 
 def solve(device, x):
-    real = (torch.view_as_real(x).flatten(2) if x.is_complex() else x).to(device, torch.float64)
-    batch, _, n = x.shape
-    vectors, values = real.new_empty(batch, n, n, dtype=oracles.wide(x).dtype), real.new_empty(batch, n)
-    low_rank_project.solve(real.mT @ real, vectors, values)
+    _, vectors, values = low_rank_project.forward(x.to(device), 1)
     return vectors.cpu(), values.cpu()
 
 

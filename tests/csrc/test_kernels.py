@@ -22,6 +22,7 @@ def planes(batch, groups, height, width):
     [
         *((2, 1, 196, 768), (1, 2, 224, 224), (3, 2, 1, 1), (2, 1, 1, 9), (2, 1, 9, 1), (1, 3, 2, 2), (2, 1, 11, 13)),
         *((1, 1, 143, 45), (1, 1, 50, 242), (1, 1, 3, 2560), (1, 1, 5000, 3), (1, 1, 20, 30)),
+        *((2, 1, 197, 34), (1, 1, 38, 227), (2, 1, 17 * 19, 2 * 11 * 13), (700, 1, 4, 6), (5, 3, 1, 336)),
     ],
     ids=str,
 )
@@ -67,11 +68,20 @@ def test_mixing_inside_a_window(device):
     augment.assert_mixes_inside_a_window(device, (21, 18), 3)
 
 
-@pytest.mark.parametrize(("mask", "dim"), [((2, 3, 4, 4, 2), (2, 3, 4)), ((3, 4, 4, 2), -1)])
-def test_volumes_and_sequences(device, mask, dim):
-    assert_matches(
-        spectral_filter, oracles.spectral_filter, [torch.randn(2, 2, 3, 4, 6), torch.randn(mask)], device, dim=dim
-    )
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize(
+    ("shape", "mask", "dim"),
+    [
+        *(((2, 2, 3, 4, 6), (2, 3, 4, 4), (2, 3, 4)), ((2, 1, 11, 5), (1, 11, 3), (1, 2, 3))),
+        *(((3, 4, 5, 3, 9), (4, 5, 2, 9), (1, 2, 3)), ((2, 14, 14, 40), (14, 8, 40), (1, 2))),
+        *(((2, 3, 5, 9, 300), (3, 5, 5, 300), (2, 3)), ((2, 2, 3, 4, 6), (3, 4, 4), -1), ((301, 30), (16,), -1)),
+        *(((7, 50, 64), (26, 64), 1), ((300, 20, 70), (11, 70), 1), ((3, 197, 9), (99, 9), 1)),
+    ],
+    ids=str,
+)
+def test_volumes_grids_and_sequences(device, shape, mask, dim, dtype):
+    inputs = [torch.randn(shape).to(dtype), torch.randn(*mask, 2)]
+    assert_matches(spectral_filter, oracles.spectral_filter, inputs, device, dim=dim)
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
@@ -86,6 +96,12 @@ def test_the_layer_and_the_enhancement_alone(device, dtype, spectral):
 @pytest.mark.parametrize("sizes", [(1, 196, 384, 32, 8), (1, 49, 75, 35, 33), (2, 6, 24, 9, 2)], ids=str)
 def test_the_layer_at_its_usual_width_past_one_tile_and_on_few_tokens(device, sizes):
     inputs, options = layer(*sizes)
+    assert_matches(adaptive_filter, oracles.adaptive_filter, inputs, device, PROJECTION_TOLERANCES, **options)
+
+
+@pytest.mark.parametrize("height", [1, 3])
+def test_the_layer_with_a_grids_mask(device, height):
+    inputs, options = layer(2, 12, 19, 4, 2, 1, spectral=False, height=height)
     assert_matches(adaptive_filter, oracles.adaptive_filter, inputs, device, PROJECTION_TOLERANCES, **options)
 
 
@@ -108,7 +124,7 @@ def test_nan_stays_in_its_sample_and_zero_has_a_gradient(device):
     assert torch.autograd.grad(out.sum(), x)[0][::2].isfinite().all()
 
 
-def test_the_layer_is_twelve_launches_and_nothing_of_torchs_but_allocation(device, monkeypatch):
+def test_the_layer_is_nineteen_launches_and_nothing_of_torchs_but_allocation(device, monkeypatch):
     class Count(TorchDispatchMode):
         def __torch_dispatch__(self, function, types, arguments=(), options=None):
             with self:  # for what the op's own kernel calls
@@ -121,19 +137,20 @@ def test_the_layer_is_twelve_launches_and_nothing_of_torchs_but_allocation(devic
     inputs, options = layer(2, 6, 10, 3, 1, prefix=1)
     inputs, grad = [x.to(device).requires_grad_() for x in inputs], torch.randn(2, 7, 10, device=device)
     adaptive_filter(*inputs, **options)  # which asks whether the sizes suit
+    launch._prepared.cache_clear()
     monkeypatch.setattr(launch, "plan", lambda *fields: launches.extend((found := plan(*fields))[1]) or found)
     with Count():
         torch.autograd.grad(adaptive_filter(*inputs, **options), inputs, grad)
-    assert len(launches) == 12
+    assert len(launches) == 19
     assert "aten::empty_like" in calls and len([name for name in calls if "empty" not in name]) <= 6
 
 
 @pytest.mark.parametrize(
     ("shape", "dim", "reason"),
     [
-        ((2, 17, 4), (1, 2), "prime factor above 13"),
+        ((2, 1031, 4), (1, 2), "prime factor 1031"),
         ((1, 2, 16384), (1, 2), "shared memory"),
-        ((4, 4, 8), (0, 1), "grid"),
+        ((1, 1, 1 << 16), (1, 2), "over 65,535"),
     ],
 )
 def test_it_says_why_it_declines(device, shape, dim, reason):

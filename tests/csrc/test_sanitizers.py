@@ -5,6 +5,7 @@ import subprocess
 
 import pytest
 
+from bench import compiled_cuda
 from tests.csrc import host
 
 
@@ -20,7 +21,7 @@ def run(folder, sanitizer, **variables):
 def test_every_launch_is_clean(build_folder, sanitizer):
     result = run(build_folder, sanitizer)
     assert result.returncode == 0, result.stderr
-    assert set(result.stdout.splitlines()) == {"down", "across", "up", "narrow", "project", "project backward", "widen"}
+    assert set(result.stdout.splitlines()) == set(compiled_cuda.ROLES)
 
 
 def test_the_race_check_can_fail(build_folder):

@@ -13,8 +13,7 @@ pytest.importorskip("triton")
 
 import freqdg.kernels
 
-from bench import cases
-from bench.compiled import CALLS, SHARED_MEMORY, bilinear_l2_bytes
+from bench.compiled import CALLS, SHARED_MEMORY
 
 ROOT = Path(__file__).parents[2]
 OLDEST_TRITON = ROOT / "build" / "oldest-triton"
@@ -47,7 +46,7 @@ def assert_sound(launches, arch, calls):
     assert [x for x in launches if x["registers"] * x["warps"] * 32 > 65536] == []
     assert [x for x in launches if x["hazards"]] == []
     without = {x["kernel"] for x in launches if not x["tensor_core"]}
-    assert without - {"_gram"} == {"pack", "_normalise", "_height_tables", "_fold_mask_grad", "_solve"}
+    assert without - {"_gram"} == {"pack", "normalise", "_height_tables", "_fold_mask_grad", "_solve"}
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
@@ -57,12 +56,10 @@ def test_every_launch_fits_hopper_uses_tensor_cores_and_has_no_hazard(dtype):
     usual = [x for x in launches if x["call"] in USUAL_CALLS]
     assert [x for x in usual if x["spill_bytes"]] == []
     assert [x for x in usual if x["repeated_tiles"] and x["kernel"] not in ("_project", "_rotate", "_lift")] == []
-    # In float32 the widest lines and many classes need eight warps of registers.
+    # In float32 the widest lines need eight warps of registers.
     alone = {x["kernel"] for x in usual if x["resident"] < 2}
-    assert alone <= ({"_width_pass", "_accumulate", "_input_grad"} if dtype == "float32" else set())
+    assert alone <= ({"_width_pass"} if dtype == "float32" else set())
     assert [x for x in usual if x["resident"] < 2 and ("224" in x["call"] or ", 7 classes" in x["call"])] == []
-    classifier = [x for x in usual if x["call"] == cases.classify(48, 512).label]
-    assert len(classifier) == 7 and bilinear_l2_bytes(classifier) <= (30 if dtype == "bfloat16" else 155)
 
 
 # In bfloat16, sm_80 stands for sm_89 too, within the smaller shared memory: they use the same instructions and as

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 import freqdg
 from freqdg.benchmark.measure import peak_mib
-from freqdg.ops import bilinear_classify, bilinear_pool
+from freqdg.ops import bilinear_classify, bilinear_pool, dispatch
 from tests import oracles
 from tests.oracles import DTYPES, assert_matches, error
 
@@ -19,6 +19,8 @@ def features(batch, channels_a, channels_b, spatial, dtype=torch.float32, signed
 
 
 def check(device, a, b, classes, **options):
+    if classes > 8 and (device, dispatch.requested()) == ("cuda", "native"):
+        pytest.skip("the CUDA module leaves more than 8 classes to Triton")
     if not classes:
         return assert_matches(bilinear_pool, oracles.bilinear_pool, [a, b], device, **options)
     head = [torch.randn(classes, a.shape[1] * b.shape[1]), torch.randn(classes)]
@@ -221,3 +223,11 @@ def test_the_sign_root_with_dead_channels_and_an_eps_that_shows(target, dtype, s
     oracles.assert_matches(
         bilinear_classify, oracles.bilinear_classify, [*pair, torch.randn(3, 108)], target.device, **options
     )
+
+
+@pytest.mark.parametrize(("classes", "dtype"), [(3, torch.float32), (3, torch.bfloat16), (11, torch.float32)], ids=str)
+def test_a_feature_in_several_slabs_with_a_short_last_one(target, monkeypatch, classes, dtype):
+    if target.backend != "triton":
+        pytest.skip("these are Triton's divisions")
+    monkeypatch.setattr("freqdg.kernels.bilinear.SLAB_ELEMENTS", 1)
+    check(target.device, *features(3, 140, 9, (5,), dtype), classes)

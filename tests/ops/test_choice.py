@@ -139,6 +139,14 @@ def test_a_slower_kernel_gives_way_in_silence_at_the_batches_where_it_is_slower(
     assert [backend for _, backend in ran] == ["native", "native", "reference", "reference"]
 
 
+def test_past_the_probes_batch_the_devices_own_time_decides(probed, monkeypatch, ran):
+    busy = {"native": 0.9, "reference": 0.1}
+    monkeypatch.setattr(probe, "device_seconds", lambda call, *_: busy[call.args[0].backend])
+    for batch in (32, 64, 96):  # the probe's is 32
+        PLANE(*PLANE.make(batch))
+    assert [backend for _, backend in ran] == ["native", "native", "reference"]
+
+
 def test_timing_plays_no_part_under_deterministic_algorithms(probed, ran, request):
     request.addfinalizer(lambda: torch.use_deterministic_algorithms(False))
     probed.costs["native"] = lambda batch: 9
@@ -165,7 +173,7 @@ from freqdg.ops import dispatch, probe
 dispatch._TRUSTS_CPU = False
 runs, apart = [], probe._apart
 probe._apart = lambda *arguments: runs.append(1) or apart(*arguments)
-with dispatch.observe(lambda op, backend, _: print(backend)):
+with dispatch.observe(lambda op, backend: print(backend)):
     freqdg.ops.spectral_filter(torch.randn(2, 14, 14), torch.randn(14, 8, 2))
 print(len(runs))
 """

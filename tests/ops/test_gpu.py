@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import freqdg
-from freqdg.ops import choice, probe
+from freqdg.ops import choice, dispatch, probe
 from tests.ops.samples import SAMPLES, each_op
 from tests.oracles import error
 
@@ -89,9 +89,10 @@ def test_a_probe_of_the_real_kernels_finds_no_fault_and_leaves_the_random_state(
 
 
 def test_a_broken_triton_kernel_gives_way(no_verdicts, monkeypatch, ran):
-    monkeypatch.setattr("freqdg.kernels.spectral_filter.forward", lambda x, mask: x.clone())
+    monkeypatch.setattr("freqdg.kernels.spectral_filter._forward", lambda _, x, mask: x.clone())
+    monkeypatch.setitem(dispatch._FASTEST_FIRST, "cuda", ("triton",))
     with pytest.warns(RuntimeWarning, match="the triton kernel is wrong"):
-        SAMPLES["grid"].check(SAMPLES["grid"].make(3), "cuda")  # which the CUDA module declines
+        SAMPLES["grid"].check(SAMPLES["grid"].make(3), "cuda")
     assert {name for _, name in ran} == {"reference"}
 
 

@@ -87,9 +87,10 @@ def test_the_flop_counter_may_be_imported_before_or_after(order):
     ("backend", "device"),
     [("reference", "cpu"), ("native", "cpu"), pytest.param("auto", "cuda", marks=pytest.mark.gpu)],
 )
-def test_opcheck(sample, backend, device):
+def test_opcheck(sample, backend, device, monkeypatch):
     calls, name, record = [], sample.name, RECORDS[sample.name]
-    with freqdg.ops.dispatch.observe(lambda _, __, arguments: calls.append(arguments)):
+    with monkeypatch.context() as patch:
+        patch.setattr(freqdg.ops.dispatch, "resolve", lambda _, __, arguments: calls.append(arguments) or "reference")
         sample(*sample.make(2))
     inputs, option = calls[0][: len(record.inputs)], calls[0][len(record.inputs) :]
     inputs = [x.mT.contiguous().mT.to(device) for x in inputs]

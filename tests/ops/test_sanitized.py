@@ -10,6 +10,7 @@ import freqdg
 from freqdg.ops import low_rank_project, spectral_filter
 from tests import oracles
 from tests.ops import test_augment as augment
+from tests.ops import test_bilinear as bilinear
 from tests.ops.samples import SAMPLES, each_op
 
 pytestmark = pytest.mark.sanitized
@@ -33,11 +34,22 @@ def test_the_solver(device, backend, dtype, n, ran):
 @on("native")
 def test_the_cuda_modules_other_kernels(device, backend):
     with freqdg.backend(backend):
-        for name in ("plane", "adaptive", "low_rank_enhance"):
+        for name in ("plane", "grid", "volume", "adaptive", "low_rank_enhance", "pool", "classify"):
             SAMPLES[name].check(SAMPLES[name].make(3), device)
         for op in augment.OPS:
             given = augment.arguments(op, (3, 1, 6, 40), radius=1)
             assert oracles.error(augment.run(op, given, device), augment.exact(op, given)) <= 1e-5
+
+
+@on("native")
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_summed_primes_and_every_slot_of_the_bilinear_pipelines(device, backend, dtype):
+    with freqdg.backend(backend):
+        for shape, mask, dim in (((5, 19, 66), (19, 34, 2), (1, 2)), ((301, 30), (16, 2), 1)):
+            inputs = [torch.randn(shape).to(dtype), torch.randn(mask)]
+            oracles.assert_matches(spectral_filter, oracles.spectral_filter, inputs, device, dim=dim)
+        for batch, channels, positions, signed in ((700, 5, 3, False), (1, 270, 200, True)):
+            bilinear.check(device, *bilinear.features(batch, channels, 66, (positions,), dtype, signed), 3)
 
 
 @on("triton")

@@ -59,7 +59,8 @@ def test_each_method_learns_through_the_kernels(data, tmp_path, method):
 
 @pytest.mark.parametrize("method", ["ffdi", "famlp"])
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def test_losses_agree_with_the_reference_back_end(data, tmp_path, kernels_win, method, device):
+def test_losses_agree_with_the_reference_back_end(data, tmp_path, kernels_win, monkeypatch, method, device):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)  # which turns a last digit into a fourth
     flags = "--device", device, "--set", "learning_rate=0.001"  # at a rate that overshoots, rounding errors explode
     for backend in ("auto", "reference"):
         assert train(data, tmp_path / backend, "--backend", backend, *flags, method=method, steps=4) == 0

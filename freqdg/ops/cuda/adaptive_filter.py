@@ -8,17 +8,15 @@ from freqdg.ops.cuda.launch import SOME, refusal, run
 from freqdg.ops.native.engine import DTYPE_CODES
 
 
-def _sizes(x: Tensor, down: Tensor, rank: int, spectral: bool, prefix: int) -> tuple[int, ...]:
-    batch, tokens, channels = x.shape
-    return DTYPE_CODES[x.dtype], batch, prefix, tokens - prefix, channels, down.shape[1], 1 + spectral, rank
+def _sizes(x: Tensor, down: Tensor, mask: Tensor | None, rank: int, spectral: bool, prefix: int) -> tuple[int, ...]:
+    (batch, tokens, channels), height = x.shape, mask.shape[0] if mask is not None and mask.ndim == 4 else 0
+    return DTYPE_CODES[x.dtype], batch, prefix, tokens - prefix, channels, down.shape[1], 1 + spectral, rank, height
 
 
 def declines(
     x: Tensor, down: Tensor, up: Tensor, mask: Tensor | None, rank: int, spectral: bool, prefix: int
 ) -> str | None:
-    if mask is not None and mask.ndim == 4:
-        return "it has no kernel for a grid's mask"
-    sizes, masked = _sizes(x, down, rank, spectral, prefix), 0 if mask is None else SOME
+    sizes, masked = _sizes(x, down, mask, rank, spectral, prefix), 0 if mask is None else SOME
     reasons = (
         refusal("layer", x.device, *sizes, SOME, grad, SOME, SOME, masked, *[SOME] * 7, grad and masked, TIE, NOISE)
         for grad in (0, SOME)
@@ -29,11 +27,11 @@ def declines(
 def forward(
     x: Tensor, down: Tensor, up: Tensor, mask: Tensor | None, rank: int, spectral: bool, prefix: int
 ) -> list[Tensor]:
-    _, batch, _, tokens, _, width, parts, _ = sizes = _sizes(x, down, rank, spectral, prefix)
+    _, batch, _, tokens, _, width, parts, _, _ = sizes = _sizes(x, down, mask, rank, spectral, prefix)
     outputs = [torch.empty_like(x), *(down.new_empty(batch, tokens, width, parts) for _ in range(2))]
     outputs.append(x.new_empty(batch, width, width, dtype=torch.complex128 if spectral else torch.float64))
     outputs.append(x.new_empty(batch, width, dtype=torch.float64))
-    run("layer", x, *sizes, x, None, down, up, mask, *outputs, None, None, None, TIE, NOISE)
+    run("layer", sizes, (x, None, down, up, mask, *outputs, None, None, None), TIE, NOISE)
     return outputs
 
 
@@ -43,6 +41,6 @@ def backward(
 ) -> list[Tensor | None]:  # fmt: skip
     inputs = zip((x, down, up, mask), needs, strict=True)
     grads = [torch.empty_like(like) if need and like is not None else None for like, need in inputs]
-    sizes, kept = _sizes(x, down, rank, spectral, prefix), (thin, projected, vectors, values)
-    run("layer", x, *sizes, x, grad, down, up, mask, grads[0], *kept, *grads[1:], TIE, NOISE)
+    sizes, kept = _sizes(x, down, mask, rank, spectral, prefix), (thin, projected, vectors, values)
+    run("layer", sizes, (x, grad, down, up, mask, grads[0], *kept, *grads[1:]), TIE, NOISE)
     return grads

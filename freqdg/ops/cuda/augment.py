@@ -14,7 +14,7 @@ def declines(images: Tensor, *_: Any) -> str | None:
 
 def _call(images: Tensor, radius: int, *tensors: Tensor | None) -> Tensor:
     ends, out = torch.cat(clip_range(images), 1).float(), torch.empty_like(images)
-    run("augment", images, DTYPE_CODES[images.dtype], *images.shape, radius, images, *tensors, ends, out)
+    run("augment", (DTYPE_CODES[images.dtype], *images.shape, radius), (images, *tensors, ends, out))
     return out
 
 

@@ -1,9 +1,11 @@
+from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from freqdg.kernels.definitions import on_device
 from freqdg.ops.native import engine
 
 SOME = 256  # an address that is not null, for a call that launches nothing
@@ -34,10 +36,17 @@ def _index(device: torch.device) -> int:
     return device.index if device.type == "cuda" else -1
 
 
-def run(op: str, like: Tensor, *fields: Any) -> None:
-    """Tensors among the fields become their addresses, and None a null one."""
-    fields = tuple(x.data_ptr() if isinstance(x, Tensor) else 0 if x is None else x for x in fields)
-    index, workspace = _index(like.device), like.new_empty(plan(op, *fields)[0] + 1, dtype=torch.uint8)
-    stream = torch.cuda.current_stream(index).cuda_stream if like.is_cuda else 0
-    with torch.cuda.device(index):
-        getattr(engine.load("_cuda"), op)(index, stream, workspace.data_ptr(), *fields)
+@lru_cache(maxsize=4096)
+def _prepared(op: str, sizes: tuple[int, ...], present: tuple[bool, ...], rest: tuple[float, ...]) -> tuple[Any, int]:
+    return getattr(engine.load("_cuda"), op), plan(op, *sizes, *[SOME * x for x in present], *rest)[0] + 1
+
+
+def run(op: str, sizes: tuple[int, ...], tensors: Sequence[Tensor | None], *rest: float) -> None:
+    """The op's fields in order. The first tensor is not None."""
+    like: Any = tensors[0]
+    addresses, index = [0 if x is None else x.data_ptr() for x in tensors], like.get_device()
+    function, size = _prepared(op, sizes, tuple(map(bool, addresses)), rest)
+    workspace = like.new_empty(size, dtype=torch.uint8)
+    with on_device(index):
+        stream = torch._C._cuda_getCurrentRawStream(index) if index >= 0 else 0
+        function(index, stream, workspace.data_ptr(), *sizes, *addresses, *rest)

@@ -1,29 +1,32 @@
-"""The CUDA solver between Triton's products, which spread even one tall matrix over the whole GPU."""
+from collections.abc import Sequence
 
-from typing import Any
-
+import torch
 from torch import Tensor
 
-from freqdg.ops import dispatch
+from freqdg.kernels.definitions import NOISE, TIE, wide_dtype
 from freqdg.ops.cuda.launch import SOME, refusal, run
 
 
-def _products() -> Any:
-    return dispatch.implementation("triton", "low_rank_project")
+def _sizes(x: Tensor, rank: int) -> tuple[int, ...]:
+    return *x.shape, 1 + x.is_complex(), rank
+
+
+def _single(x: Tensor) -> Tensor:
+    return x.to(torch.complex64 if x.is_complex() else torch.float32)
 
 
 def declines(x: Tensor, rank: int) -> str | None:
-    reason = refusal("solve", x.device, len(x), x.shape[2], 1 + x.is_complex(), SOME, SOME, SOME)
-    return reason or dispatch.triton_declines(x.device) or _products().declines(x, rank)
-
-
-def solve(gram: Tensor, vectors: Tensor, values: Tensor) -> None:
-    run("solve", gram, *values.shape, gram.shape[1] // values.shape[1], gram, vectors, values)
+    return refusal("project", x.device, *_sizes(x, rank), SOME, 0, SOME, SOME, SOME, TIE, NOISE)
 
 
 def forward(x: Tensor, rank: int) -> tuple[Tensor, Tensor, Tensor]:
-    return _products().forward(x, rank, solve=solve)
+    (batch, _, n), single = x.shape, _single(x)
+    vectors, values = x.new_empty(batch, n, n, dtype=wide_dtype(x)), x.new_empty(batch, n, dtype=torch.float64)
+    run("project", _sizes(x, rank), (single, None, out := torch.empty_like(single), vectors, values), TIE, NOISE)
+    return out.to(x.dtype), vectors, values
 
 
-def backward(*arguments: Any) -> tuple[Tensor]:
-    return _products().backward(*arguments)
+def backward(grad: Tensor, x: Tensor, vectors: Tensor, values: Tensor, rank: int, _: Sequence[bool]) -> tuple[Tensor]:
+    out = torch.empty_like(single := _single(x))
+    run("project", _sizes(x, rank), (single, _single(grad), out, vectors, values), TIE, NOISE)
+    return (out.to(x.dtype),)

@@ -1,5 +1,3 @@
-from freqdg.kernels.volumes import Volumes
-from freqdg.ops.cuda import spectral_filter
+from freqdg.ops.cuda.spectral_filter import backward, bind, declines, forward
 
-_volumes = Volumes(spectral_filter)
-forward, backward, declines = _volumes.forward, _volumes.backward, _volumes.declines
+__all__ = ["backward", "bind", "declines", "forward"]
