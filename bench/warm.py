@@ -1,11 +1,12 @@
 """Compiles, on every core, what `freqdg check` or a stage of the benchmark would compile one after another.
 
-It only fills Triton's and Inductor's caches. Nothing runs under `auto`, whose timings the other workers would spoil.
+It only fills Triton's and Inductor's caches. No verdict of `auto`'s is kept, since the other workers spoil its timings.
 """
 
 import argparse
 import multiprocessing
 import os
+import tempfile
 from concurrent.futures import ProcessPoolExecutor, wait
 from importlib import import_module
 
@@ -13,9 +14,8 @@ import torch
 
 from bench.cases import op_cases
 from bench.fresh import fresh_jobs
-from freqdg.benchmark.peers import KERNELS, contenders
+from freqdg.benchmark.peers import KERNELS, OURS, contenders
 from freqdg.cli.kernels import trials
-from freqdg.ops.dispatch import kernels_for
 from freqdg.ops.record import Case
 from freqdg.ops.verify import Comparer, Through
 from freqdg.training.device import choose_device
@@ -25,6 +25,10 @@ _MOST_WORKERS = 12
 
 def _compile(case: Case, name: str) -> None:
     device = choose_device(None)
+    if name == OURS:  # a probe compiles just what `auto` may take
+        with tempfile.TemporaryDirectory() as os.environ["FREQDG_CACHE"]:
+            case(*case.inputs(device))
+        return
     if name in KERNELS:
         Comparer.of(case.with_batch(2), device, in_float64=False).compare(Through(name, case))
         return
@@ -46,8 +50,8 @@ def main() -> None:
     args, device = parser.parse_args(), choose_device(None)
     jobs = list(trials(device))
     if args.what == "fresh":
-        cases = [job.args[0] for _, job in fresh_jobs(args.seed, args.each) if isinstance(job.args[0], Case)]  # type: ignore[attr-defined]
-        jobs = [(case, name) for case in cases for name in kernels_for(device) if name == "triton"]
+        given = (job.args[0] for _, job in fresh_jobs(args.seed, args.each))  # type: ignore[attr-defined]
+        jobs = [(case, OURS) for case in given if isinstance(case, Case)]
     elif args.what != "check":
         slow, cases = ("torch.compile", *KERNELS), op_cases(device)[args.what]
         jobs = [(case, c.name) for case in cases for c in contenders(case, device) if c.name in slow]

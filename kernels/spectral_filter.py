@@ -190,6 +190,12 @@ def _is_small(shape: Shape) -> bool:
     return shape[2] <= 15 and shape[3] <= 16 and shape[4] > 1
 
 
+def may_win(x: Tensor, mask: Tensor) -> bool:
+    """On an H100: where it is one kernel, and in half precision on a height that has a prime factor above 13."""
+    height = x.shape[2]
+    return _is_small(x.shape) or (x.dtype != torch.float32 and pow(2 * 3 * 5 * 7 * 11 * 13, 10, height) != 0)
+
+
 def _one_kernel(
     shape: Shape, source: Tensor, x: Tensor | None, mask: Tensor | None, out: Tensor | None, conjugate: bool
 ) -> Sums:

@@ -24,9 +24,9 @@ struct Planes {
 // How a pass cuts its columns: 2^shift to a block, so that each thread keeps to one.
 struct Columns {
   Columns() = default;
-  Columns(Index length, Index count) : stages(Stages::of(length)), count(count) {
+  Columns(Index length, Index count, Index elements = 4096) : stages(Stages::of(length)), count(count) {
     const Index rows = length * (1 + stages.has_sum);
-    shift = max(tile_shift(rows, 4096, kThreads), tile_shift(rows, 8192, 16));
+    shift = max(tile_shift(rows, elements, kThreads), tile_shift(rows, 8192, 16));
     lanes = 1 << shift, tiles = ceil_div(count, 1 << shift);
   }
   constexpr int pitch() const { return Tile::pitch_for(lanes.value); }

@@ -35,7 +35,7 @@ struct Filter {
     if (!spectra) return;
     across.own = spectra, across.other = other ? spectra + planes.spectra() : nullptr,
     across.out = out ? spectra : nullptr;
-    const Columns columns(planes.length, Pairs::count(planes));
+    const Columns columns(planes.length, Pairs::count(planes), planes.dtype == Dtype::kFloat32 ? 4096 : 8192);
     const Pairs pairs(planes);
     down = {planes, pairs, columns, own, other, spectra};
     up = {planes, pairs, columns, spectra, out, false, nullptr};

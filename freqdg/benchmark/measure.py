@@ -63,7 +63,9 @@ def tensor_peak_mib(call: Call, device: torch.device) -> float:
 
 
 def machine_limits(device: torch.device) -> dict[str, float]:
-    """Copy bandwidth in GB/s, and the best matrix product in GFLOP/s for each dtype."""
+    """Copy bandwidth in GB/s, the best matrix product in GFLOP/s for each dtype, and the host's pace: microseconds for
+    the forward and backward of one negation.
+    """
 
     def best(call: Call) -> float:
         return min(seconds(call, device) for _ in range(12))
@@ -71,6 +73,8 @@ def machine_limits(device: torch.device) -> dict[str, float]:
     source = torch.ones(1 << 27, device=device)
     target = source.clone()
     limits = {"bandwidth": 2 * source.nbytes / best(lambda: target.copy_(source)) / 1e9}
+    one = torch.ones(1, device=device, requires_grad=True)
+    limits["host"] = 1e3 * percentiles({"": lambda: torch.autograd.grad(-one, one, one)}, device, 0.2)[""][1]
     side = 8192 if device.type == "cuda" else 2048
     for name in ("float32", "bfloat16") if multiplies(torch.bfloat16, device) else ("float32",):
         x = torch.randn(side, side, device=device).to(getattr(torch, name))

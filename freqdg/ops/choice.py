@@ -77,7 +77,7 @@ def _is_tracing() -> bool:
     return getattr(_thread, "tracing", False) or torch.compiler.is_compiling() or is_fx_symbolic_tracing()
 
 
-def _choose(call: _Call, arguments: tuple[Any, ...], kernels: list[str], needs_kernel: bool) -> str:
+def _choose(call: _Call, arguments: tuple[Any, ...], kernels: dict[str, bool], needs_kernel: bool) -> str:
     from freqdg.ops.probe import Probe, Unknown  # it calls the ops, which call this module
 
     probe = Probe(OPS[call.op], arguments, may_run=not (_is_capturing(call.device) or _is_tracing()))
@@ -87,28 +87,34 @@ def _choose(call: _Call, arguments: tuple[Any, ...], kernels: list[str], needs_k
         if needs_kernel:
             return next(right, "reference")
         if (name := ledger.get(probe.label)) != "reference" and not (name in kernels and probe.is_right(name)):
-            name = next(right, "reference") if call.deterministic else probe.fastest(list(right))
+            name = next(right, "reference")
+            if name != "reference" and not call.deterministic:
+                rivals = [other for other in kernels if other != name and kernels[other] and probe.is_right(other)]
+                name = probe.fastest([name, *rivals])
     except Unknown:
         return "reference"
     _settled[call] = ledger[probe.label] = name
     return name
 
 
-def earned(op: Op, arguments: tuple[Any, ...], kernels: Iterable[str], waits: bool) -> str:
-    """The back end for a call. `kernels` accept it, and come in the order that holds when timing may play no part."""
+def earned(op: Op, arguments: tuple[Any, ...], kernels: Iterable[tuple[str, bool]], waits: bool) -> str:
+    """The back end for a call. `kernels` accept it, usually fastest first, each with whether it may win after all.
+
+    The others are tried only in place of a wrong one, since compiling them can take half a minute.
+    """
     x: Tensor = arguments[0]
     sizes = (*(a.shape for a in arguments if isinstance(a, Tensor)), *op.deciding_options(arguments).values())
     call = _Call(op.name, x.device, x.dtype, sizes, *settings())
     name = _settled.get(call)
     if name in (None, "reference") and waits and _is_capturing(x.device):
-        name = _choose(call, arguments, list(kernels), needs_kernel=True)  # a slower kernel is better than none
+        name = _choose(call, arguments, dict(kernels), needs_kernel=True)  # a slower kernel is better than none
         if name == "reference":
             raise BackendError(
                 f"{op.name}: a CUDA graph cannot capture this call. PyTorch's route waits for the GPU, and no kernel "
                 "has been found right for it. Run the call once before capturing; if this error stays, keep it out "
                 "of the graph"
             )
-    return name or _choose(call, arguments, list(kernels), needs_kernel=False)
+    return name or _choose(call, arguments, dict(kernels), needs_kernel=False)
 
 
 def without_batch(sizes: Sequence[Any]) -> list[Any]:

@@ -2,9 +2,9 @@
 
 A back end of an op is a module with `forward` and `backward`, or with a function named after an op that has no
 backward. The accelerated ones may add `declines`, which returns the reason that they cannot serve the given arguments,
-or None, and `is_slow`, which only `auto` asks. They get contiguous tensors, but for the first `STRIDED` inputs.
-One whose calls are short may add `bind`, from the same arguments to None, or to a `forward` and a `backward` without
-the options. Those take tensors of any shape, and give results in those shapes.
+or None. `auto` also asks `is_slow`, and Triton `may_win` against the CUDA module. They get contiguous tensors, but for
+the first `STRIDED` inputs. One whose calls are short may add `bind`, from the same arguments to None, or to a `forward`
+and a `backward` without the options. Those take tensors of any shape, and give results in those shapes.
 
 On a CPU `auto` takes the native kernel unless it is slow. On a GPU a kernel has to earn the call (`choice.py`).
 """
@@ -140,10 +140,10 @@ def _declines(name: str, op: Op, arguments: tuple[Any, ...]) -> str | None:
     return reason or _ask(name, op, "declines", arguments)
 
 
-def _candidates(op: Op, arguments: tuple[Any, ...]) -> Iterator[str]:
+def _candidates(op: Op, arguments: tuple[Any, ...]) -> Iterator[tuple[str, bool]]:
     for name in kernels_for(arguments[0].device):
         if not (_declines(name, op, arguments) or _ask(name, op, "is_slow", arguments)):
-            yield name
+            yield name, bool(_ask(name, op, "may_win", arguments))
 
 
 def _automatic(op: Op, arguments: tuple[Any, ...], waits: bool) -> str:

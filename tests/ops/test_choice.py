@@ -125,6 +125,18 @@ def test_the_next_kernel_takes_over_from_a_broken_one(probed, monkeypatch, ran):
     assert backends(ran) == {"triton"}
 
 
+@pytest.mark.parametrize(("name", "winner"), [("plane", "native"), ("grid", "triton")])
+def test_triton_is_tried_beside_a_right_native_kernel_only_where_it_may_win(name, winner, probed, monkeypatch, ran):
+    pytest.importorskip("triton")
+    if torch.cuda.is_available():
+        pytest.skip("it needs the interpreter")
+    monkeypatch.setitem(dispatch._FASTEST_FIRST, "cpu", ("native", "triton"))
+    monkeypatch.setattr(probe, "ELEMENTS", 1)
+    probed.costs["triton"] = lambda batch: 0.5
+    SAMPLES[name](*SAMPLES[name].make(2))
+    assert backends(ran) == {winner} and {kernel for _, kernel in probed.compared} == {"native", winner}
+
+
 def test_a_named_back_end_is_never_probed_and_never_falls_back(probed, monkeypatch):
     sabotage(monkeypatch, "spectral_filter", "forward", fail(ZeroDivisionError()))
     with freqdg.backend("native"), pytest.raises(ZeroDivisionError):
