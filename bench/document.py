@@ -18,17 +18,21 @@ def _number(value: float) -> str:
     return f"{value:.3g}" if value < 1000 else f"{value:.0f}"
 
 
-def _call_table(record: Record, clock: str) -> str:
-    rows = []
-    for row in (row for stage in ("ops", "transforms") for row in record.get(stage, {}).values()):
-        times, peaks = row["both"][clock], row["peak_mib"]
+def _call_table(record: Record) -> str:
+    measured = [row for stage in ("ops", "transforms") for row in record.get(stage, {}).values()]
+    clocks = {"graph_ms": "from a graph", "handed_over_ms": "handed over"}
+    clocks, rows = {clock: title for clock, title in clocks.items() if clock in measured[0]["both"]}, []
+    for row in measured:
+        times, peaks = row["both"]["ms"], row["peak_mib"]
         notes = f", {row['dtype']}" * (row["dtype"] != "float32") + ", by the reference" * (
             row["backend"] == "reference"
         )
         ours = f"`{row['case']}`{notes}", fastest_peer(times), _number(times[OURS][1]), f"**{speed_up(times):.1f}×**"
         eager = (f"{speed_up(times, EAGER):.1f}×", f"{peaks[EAGER]:.0f}") if EAGER in times else "--"
-        rows.append([*ours, eager[0], f"{peaks[OURS]:.0f}", eager[1]])
-    return markdown_table(["call", "fastest peer", "ms", "speed-up", "over eager", "peak MiB", "eager's"], rows, left=2)
+        others = (f"{speed_up(row['both'][clock]):.1f}×" for clock in clocks)
+        rows.append([*ours, *others, eager[0], f"{peaks[OURS]:.0f}", eager[1]])
+    titles = ["call", "fastest peer", "ms", "speed-up", *clocks.values(), "over eager", "peak MiB", "eager's"]
+    return markdown_table(titles, rows, left=2)
 
 
 def _fresh_section(record: Record, stem: str) -> str:
@@ -78,9 +82,7 @@ def _hardware_section(record: Record, stem: str) -> list[str]:
         "and errors, forward alone too.\n",
     ]
     if "ops" in record or "transforms" in record:
-        parts.append(_call_table(record, "ms"))
-    if any("graph_ms" in row["both"] for row in record.get("ops", {}).values()):
-        parts += ["### Replayed from a CUDA graph\n", _call_table(record, "graph_ms")]
+        parts.append(_call_table(record))
     if "fresh" in record:
         parts += ["### Fresh shapes\n", _fresh_section(record, stem)]
     if "steps" in record:

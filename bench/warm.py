@@ -1,12 +1,11 @@
 """Compiles, on every core, what `freqdg check` or a stage of the benchmark would compile one after another.
 
-It only fills Triton's and Inductor's caches. No verdict of `auto`'s is kept, since the other workers spoil its timings.
+It only fills caches. `auto` times nothing here, since the other workers would spoil that.
 """
 
 import argparse
 import multiprocessing
 import os
-import tempfile
 from concurrent.futures import ProcessPoolExecutor, wait
 from importlib import import_module
 
@@ -25,9 +24,9 @@ _MOST_WORKERS = 12
 
 def _compile(case: Case, name: str) -> None:
     device = choose_device(None)
-    if name == OURS:  # a probe compiles just what `auto` may take
-        with tempfile.TemporaryDirectory() as os.environ["FREQDG_CACHE"]:
-            case(*case.inputs(device))
+    if name == OURS:  # its probe then keeps whether a kernel is right, and times nothing
+        torch.use_deterministic_algorithms(True, warn_only=True)
+        case(*case.inputs(device))
         return
     if name in KERNELS:
         Comparer.of(case.with_batch(2), device, in_float64=False).compare(Through(name, case))

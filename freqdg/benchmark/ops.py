@@ -15,6 +15,7 @@ from freqdg.benchmark.measure import captured, peak_mib, percentiles, tensor_pea
 from freqdg.benchmark.peers import KERNELS, OURS, Contender, contenders
 from freqdg.errors import BackendError
 from freqdg.ops import dispatch, spectral_filter
+from freqdg.ops.clock import one_thread
 from freqdg.ops.masks import negative_axes
 from freqdg.ops.record import Case
 from freqdg.ops.verify import Comparer, Route, results
@@ -41,15 +42,17 @@ def _next(run: Callable[[Route, list[Inputs]], None], route: Route, turns: Itera
     run(route, next(turns))
 
 
+def _copy(x: Tensor) -> Tensor:
+    """A module keeps its own parameters."""
+    return x if isinstance(x, torch.nn.Parameter) else x.detach().clone().requires_grad_(x.requires_grad)
+
+
 def _rotation(inputs: list[Tensor], grad: Tensor | None) -> list[Inputs]:
     """On a GPU, enough copies that none is still in L2 when its turn comes again."""
     if not inputs[0].is_cuda:
         return [(inputs, grad)]
     count = 2 * torch.cuda.get_device_properties(inputs[0].device).L2_cache_size // sum(x.nbytes for x in inputs) + 1
-    return [
-        ([x.detach().clone().requires_grad_(x.requires_grad) for x in inputs], None if grad is None else grad.clone())
-        for _ in range(min(max(count, 2), 64))
-    ]
+    return [(list(map(_copy, inputs)), None if grad is None else grad.clone()) for _ in range(min(max(count, 2), 64))]
 
 
 def _checked(label: str, entrants: list[Contender], comparer: Comparer) -> Row:
@@ -81,15 +84,18 @@ def measure(label: str, entrants: list[Contender], comparer: Comparer, thorough:
     row: Row = {"case": label, "dtype": dtype, **_checked(label, entrants, comparer)}
     entrants, sets = [e for e in entrants if e.name in row["errors"]], _rotation(comparer.inputs, comparer.grad)
 
-    budget = 0.3 if not thorough else 0.6 if device.type == "cuda" else 3
+    budget = 3 if thorough and device.type == "cpu" else 0.3
     directions = {"forward": _forward, "both": _both} if thorough and comparer.grad is not None else {"both": _both}
     for direction, run in directions.items():
         turns = cycle([one] for one in sets)
         calls = {e.name: partial(_next, run, e.function, turns) for e in entrants}
-        row[direction] = {"ms": (times := percentiles(calls, device, budget))}
+        with one_thread():
+            row[direction] = {"ms": (times := percentiles(calls, device, budget))}
+        if thorough and device.type == "cuda" and direction == "both":
+            row[direction]["handed_over_ms"] = percentiles(calls, device, budget)
         if thorough and device.type == "cuda":  # a peer that cannot be captured competes as it is
             graphs = {e.name: captured(partial(run, e.function, sets)) for e in entrants if e.capturable}
-            replays = percentiles(graphs, device, budget / 2) if graphs else {}
+            replays = percentiles(graphs, device, budget) if graphs else {}
             row[direction]["graph_ms"] = times | {name: [t / len(sets) for t in ms] for name, ms in replays.items()}
     if thorough:  # freqdg and ducc0 allocate outside torch, so they are charged for every page that they touch
         by_pages = (OURS, "ducc0") if sys.platform == "linux" else ()

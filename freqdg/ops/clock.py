@@ -3,6 +3,8 @@
 import math
 import time
 from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
+from typing import Any
 
 import torch
 
@@ -10,6 +12,13 @@ Call = Callable[[], object]
 
 _SECONDS_A_SAMPLE = 0.01
 _CYCLES_TO_HOLD_A_SECOND = 6e9  # a few times any GPU's clock, since a host's pace varies
+
+
+def one_thread() -> AbstractContextManager[Any]:
+    """Autograd hands a GPU's backward to another thread. A model pays for that once a step, not once an op, and on a
+    virtual machine the handover can take longer than the op.
+    """
+    return torch.autograd.set_multithreading_enabled(False)
 
 
 def seconds(call: Call, device: torch.device, repeats: int = 1) -> float:

@@ -13,7 +13,7 @@ import torch
 
 from freqdg.errors import is_out_of_memory
 from freqdg.ops import dispatch, verdicts
-from freqdg.ops.clock import Call, device_seconds, in_turn
+from freqdg.ops.clock import Call, device_seconds, in_turn, one_thread
 from freqdg.ops.record import Case, Op, allows_tf32
 from freqdg.ops.verify import Comparer, Route, Through, results
 
@@ -76,7 +76,8 @@ def _best(calls: Mapping[str, Call], device: torch.device) -> dict[str, float]:
 
 def times(case: Case, routes: Mapping[str, Route], device: torch.device) -> dict[str, float]:
     """Forward and backward. Each route keeps its best, since other work can only add."""
-    return _best(_calls(case, routes, device), device)
+    with one_thread():
+        return _best(_calls(case, routes, device), device)
 
 
 class Probe:

@@ -76,6 +76,14 @@ def test_fresh_shapes_follow_their_seed_and_every_kind_is_right(monkeypatch):
     assert all(row["backend"] == "native" and not row["excluded"] for row in first + other)
 
 
+def test_a_module_is_timed_on_rotating_inputs_with_its_own_parameters(monkeypatch):
+    monkeypatch.setattr(ops, "_rotation", lambda inputs, grad: [(list(map(ops._copy, inputs)), grad)])
+    monkeypatch.setattr(
+        ops, "percentiles", lambda calls, *_: {name: call() or [1.0] * 3 for name, call in calls.items()}
+    )
+    assert fresh.measure_module(cases.classify(2, 8), False, CPU)["both"]["ms"].keys() == {"freqdg", "eager"}
+
+
 def test_the_literal_famlp_peer_is_the_same_layer(ran):
     layer, x = AdaptiveFourierFilter(12, 10, width=4, rank=2), torch.randn(2, 13, 10)
     with torch.no_grad():
