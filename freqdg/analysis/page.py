@@ -1,6 +1,8 @@
 """A figure's size and type: roomy on a screen, or to a paper's column. Its width is at most matplotlib's setting."""
 
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 import matplotlib
@@ -8,19 +10,26 @@ from matplotlib.figure import Figure
 
 COLUMN = 3.25  # inches, in a two-column paper
 _SCREEN = 16.0
+_in_print = ContextVar("in_print", default=False)
 
 
-def styled(width: float | None) -> AbstractContextManager:
+@contextmanager
+def styled(width: float | None) -> Iterator[None]:
     """For drawing and saving. With a `width`, type is at its size in print, and stays text that can be searched."""
     style: dict[Any, Any] = {"text.parse_math": False, "figure.figsize": (width or _SCREEN, 1)}  # a class may be "$5"
     if width:
         style |= {"font.size": 7, "lines.linewidth": 1, "lines.markersize": 2.5, "axes.linewidth": 0.5}
         style |= {"axes.titlesize": "medium", "figure.titlesize": "medium", "pdf.fonttype": 42, "svg.fonttype": "none"}
-    return matplotlib.rc_context(style)
+    token = _in_print.set(bool(width))
+    try:
+        with matplotlib.rc_context(style):
+            yield
+    finally:
+        _in_print.reset(token)
 
 
 def in_print() -> bool:
-    return matplotlib.rcParams["pdf.fonttype"] == 42
+    return _in_print.get()
 
 
 def side_by_side(count: int, least: float) -> int:
