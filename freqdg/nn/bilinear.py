@@ -21,7 +21,7 @@ class BilinearPool(nn.Module):
 
 
 class BilinearClassifier(nn.Module):
-    """`nn.Linear` on `scale` times the bilinear feature, which is never stored. It has `nn.Linear`'s parameters."""
+    """`nn.Linear` on `scale` times the bilinear feature, which is never kept. It has `nn.Linear`'s parameters."""
 
     def __init__(
         self,

@@ -90,7 +90,7 @@ def _logits(a: Tensor, b: Tensor, weight: Tensor, eps: float, sign_root: bool, c
 def bilinear_classify(
     a: Tensor, b: Tensor, weight: Tensor, bias: Tensor | None = None, eps: float = 1e-6, sign_root: bool = False
 ) -> Tensor:
-    """`linear(bilinear_pool(a, b, ...), weight, bias)`, in `a`'s dtype, without storing a large feature."""
+    """`linear(bilinear_pool(a, b, ...), weight, bias)`, in `a`'s dtype, without keeping a large feature."""
     logits = _logits(a, b, weight, eps, sign_root, torch.is_autocast_enabled("cpu"))
     dtype = a.dtype if a.dtype == b.dtype else torch.promote_types(a.dtype, b.dtype)
     if bias is None:  # the backward reads the op's own logits, so callers get a copy that they may change in place
