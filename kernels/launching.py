@@ -28,6 +28,8 @@ class Launcher:
             if isinstance(x, Tensor):  # all that Triton specialises on
                 values[i] = address = x.data_ptr()
                 form[i] = x.dtype, address % 16
+            elif type(x) is float:  # which an equal integer must not stand for
+                form[i] = (x,)
         if run := self.known.get(key := (device, programs, *form, *options.items())):
             run(*values, stream=torch._C._cuda_getCurrentRawStream(device))
             return

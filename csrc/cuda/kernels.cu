@@ -19,8 +19,7 @@ Planes planes_of(const FilterArgs& a, Index stride) {
                       narrow(a.channels),
                       stride};
   const Index across = (a.length / 2 + 1) * (a.middle > 1 ? max(a.middle, 2 * a.width) : 1);
-  const Index down = a.length * a.middle > 1 ? a.middle * ceil_div(a.width, 2) : 0;
-  require(a.batch * a.groups * a.channels * max(across, down) < INT32_MAX - kThreads, "there are 2^31 lines or more");
+  require(a.batch * a.groups * a.channels * across < INT32_MAX - kThreads, "there are 2^31 lines or more");
   return planes;
 }
 
@@ -52,6 +51,8 @@ struct Filter {
     const Lines lines(planes, args.batch, sums ? 3 : 1);
     const Index period = Index{lines.period} * planes.width;
     const bool is_sequence = args.length * args.middle == 1 && !accumulate;
+    require(is_sequence || Pairs::count(planes) < INT32_MAX - kThreads, "there are 2^31 columns or more");
+    require(args.channels > 1 || args.width % 2 || stride % 2 == 0, "a prefix misaligns a grid of one channel");
     Complex* spectra = !is_sequence ? call.allocate<Complex>((1 + sums) * planes.spectra()) : nullptr;
     Filter filter(planes, lines, args.grad ? args.grad : args.x, sums ? args.x : nullptr, args.out, spectra);
     filter.up.accumulate = accumulate;
@@ -125,7 +126,7 @@ void spectral_filter(const FilterArgs& args, Call& call) {
 void augment(const AugmentArgs& args, Call& call) {
   const FilterArgs sizes{args.dtype, args.batch, args.channels, args.height, 1, args.width, 1, {}, {}, {}, {}, {}};
   const Planes planes = planes_of(sizes, args.channels * args.height * args.width);
-  require(args.batch * args.channels * ceil_div(args.width, 2) < INT32_MAX - kThreads, "there are 2^31 lines or more");
+  require(Pairs::count(planes) < INT32_MAX - kThreads, "there are 2^31 columns or more");
   const int parts = args.others ? 2 : 1;
   Filter filter(planes, {planes, 1, parts}, args.images, args.others, args.out,
                 call.allocate<Complex>(parts * planes.spectra()));

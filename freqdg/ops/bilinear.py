@@ -48,6 +48,8 @@ def _checked(a: Tensor, b: Tensor, eps: float) -> tuple[Tensor, Tensor, list[tup
             raise TypeError(f"b has dtype {b.dtype}; it must have a's dtype, {a.dtype}")
         dtype = torch.promote_types(a.dtype, b.dtype)
         a, b = a.to(dtype), b.to(dtype)
+    # Positions that no view can put on one axis are copied once, for the backward too.
+    a, b = (x if x.ndim < 4 or x.is_contiguous() or x.movedim(1, -1).is_contiguous() else x.flatten(2) for x in (a, b))
     return a, b, [(x.shape[0], x.shape[1], positions) for x in (a, b)]
 
 

@@ -36,6 +36,7 @@ def _layouts(tensors: Sequence[Tensor]) -> list[tuple[Any, ...]]:
 def _forward(ctx: Any, plan: "Plan", *inputs: Tensor) -> Tensor:
     outputs = plan.forward(inputs)
     ctx.plan = plan
+    ctx.set_materialize_grads(False)
     ctx.save_for_backward(*inputs, *[outputs[index] for index in plan.op.kept_indices])
     return outputs[0]
 
@@ -87,8 +88,11 @@ class Plan:
             outputs = [x.contiguous() for x in run_forward(self.op, self.backend, inputs, self.options)]
             return outputs if self.out_shape is None else [outputs[0].view(*self.out_shape)]
 
-    def backward(self, grad: Tensor, saved: Sequence[Tensor], needs: Sequence[bool]) -> tuple[Tensor | None, ...]:
-        if torch.is_grad_enabled() or not is_plain((grad,)) or _layouts(saved[: self.count]) != self.layouts:
+    def backward(self, grad: Tensor | None, saved: Sequence[Tensor], needs: Sequence[bool]) -> tuple[Any, ...]:
+        if grad is None:
+            return (None,) * (1 + self.count)
+        is_short = not (torch.compiler.is_compiling() or torch.is_grad_enabled()) and is_plain((grad,))
+        if not is_short or _layouts(saved[: self.count]) != self.layouts:
             return self._backward(grad, saved, needs, self._registered)
         dispatch.report(self.backward_name, self.backend)
         if self.bound:

@@ -41,9 +41,9 @@ def _filter_adjacent(x: Tensor, mask: Tensor, mask_shape: Sequence[int], axis: i
     groups, channels, half = math.prod(shape[shared:axis]), math.prod(trailing), half_spectrum(sizes)
     full, row = [1] * shared + [*shape[shared:axis], *half, *trailing, 2], [1] * (count == 1)
     if list(mask_shape) != full:
-        mask = mask.expand(full)
+        mask = mask.expand(full).contiguous()
     shapes = (math.prod(shape[:shared]), groups, *row, *sizes, channels), (groups, *row, *half, channels, 2)
-    return (_volumes if count == 3 else _planes)(x, mask, dispatch.requested(), shapes=shapes)
+    return (_volumes if count == 3 else _planes)(x.contiguous(), mask, dispatch.requested(), shapes=shapes)
 
 
 def _is_channels_last(x: Tensor, count: int) -> bool:
@@ -78,7 +78,7 @@ def spectral_filter(
     if axes == last or (adjacent and math.prod(x.shape[axes[-1] + 1 :]) >= _FEWEST_CHANNELS):
         return _filter_adjacent(x, mask, mask_shape, x.ndim + axes[0], count)
     mask = mask.reshape(mask_shape).movedim([axis - 1 for axis in axes], [axis - 1 for axis in last])
-    out = _filter_adjacent(x.movedim(axes, last).contiguous(), mask, mask.shape, x.ndim - count, count)
+    out = _filter_adjacent(x.movedim(axes, last), mask, mask.shape, x.ndim - count, count)
     return out.movedim(last, axes).contiguous()
 
 

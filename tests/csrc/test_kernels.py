@@ -105,6 +105,15 @@ def test_the_layer_with_a_grids_mask(device, height):
     assert_matches(adaptive_filter, oracles.adaptive_filter, inputs, device, PROJECTION_TOLERANCES, **options)
 
 
+@pytest.mark.parametrize(
+    ("sizes", "reason"),
+    [((2, 1, 16, 1, 2, 1, 1, 4), "misaligns"), ((4096, 0, 1024, 1024, 2, 1, 1, 1), r"2\^31 columns")],
+)
+def test_the_layer_declines_a_grid_that_it_would_misread(device, sizes, reason):
+    with pytest.raises(ValueError, match=reason):
+        launch.plan("layer", 1, *sizes, launch.SOME, 0, *[launch.SOME] * 8, 0, 0, 0, 0.0, 0.0)
+
+
 def test_each_gradient_alone(device):
     inputs, options = layer(2, 6, 10, 3, 1, prefix=1)
     inputs, grad = [x.requires_grad_() for x in inputs], torch.randn(2, 7, 10)

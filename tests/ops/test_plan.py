@@ -9,7 +9,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import freqdg
-from freqdg.ops import choice, dispatch, low_rank_project, plan, spectral_filter
+from freqdg.ops import bilinear_pool, choice, dispatch, low_rank_project, plan, spectral_filter
 from tests import oracles
 from tests.ops.samples import SAMPLES, each_op, loss
 
@@ -63,6 +63,38 @@ def test_an_input_replaced_before_the_backward_reaches_no_kernel():
     mask.data = mask.data.half()
     with pytest.raises(ValueError, match=r"mask is .*float16"):
         out.sum().backward()
+
+
+def test_a_slice_may_be_overwritten_by_its_own_result():
+    def gradient(filtered, pooled):
+        h = x * 2
+        h[:, :8] = filtered(h[:, :8], mask)
+        total = loss(pooled(crop := h[..., 1:-1, 1:-1], crop))
+        total = total + loss(h.mul_(3))
+        return torch.autograd.grad(total, x)[0]
+
+    x, mask = torch.rand(2, 16, 5, 6, requires_grad=True), torch.rand(5, 4, 2)
+    expected = gradient(
+        lambda x, mask: spectral_filter(x.clone(), mask), lambda a, b: bilinear_pool(a.clone(), b.clone())
+    )
+    assert_close(gradient(spectral_filter, bilinear_pool), expected)
+
+
+def test_no_gradient_stays_none():
+    class Stop(torch.autograd.Function):
+        forward, backward = staticmethod(lambda _, x: x.clone()), staticmethod(lambda *_: None)
+
+    x, mask = PLANE.inputs()
+    (Stop.apply(PLANE(x, mask)) + x).sum().backward()
+    assert mask.grad is None
+
+
+def test_compiled_autograd_traces_a_planned_calls_backward():
+    inputs = PLANE.inputs()
+    expected, total = torch.autograd.grad(loss(PLANE(*inputs)), inputs), loss(PLANE(*inputs))
+    with torch._dynamo.compiled_autograd._enable(torch.compile(backend="eager", fullgraph=True)):
+        total.backward()
+    assert_close(tuple(x.grad for x in inputs), expected)
 
 
 def test_plans_hold_no_tensor_and_are_bounded(monkeypatch):
