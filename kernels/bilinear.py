@@ -17,7 +17,7 @@ from .common import cdiv, on_device_of, operand_dtype, power_of_two, split
 from .definitions import SLAB_ELEMENTS, precision_for
 from .product import Operand, product
 
-# The largest tiles, and then warps and stages, for bfloat16 and for the rest. They were the fastest on an H100.
+# The largest tiles, and then warps and stages, for bfloat16 and for the rest.
 _TILES = {
     "feature": ((64, 64, 64, 4, 3), (64, 64, 64, 4, 2)),
     "logits": ((64, 32, 128, 4, 3), (64, 32, 64, 4, 3)),

@@ -6,7 +6,7 @@ float64, and the other products are three-pass TF32 for every dtype: they are th
 Tiles are 32 x 32 throughout, which spreads a batch of 16 over the whole GPU.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import torch
 import triton
@@ -180,9 +180,7 @@ def _grid(batch: int, rows: int, columns: int) -> tuple[int]:
     return (batch * cdiv(rows, _TILE) * cdiv(columns, _TILE),)
 
 
-def forward(
-    x: Tensor, rank: int, solve: Callable[[Tensor, Tensor, Tensor], None] = jacobi.solve
-) -> tuple[Tensor, Tensor, Tensor]:
+def forward(x: Tensor, rank: int) -> tuple[Tensor, Tensor, Tensor]:
     batch, m, n = x.shape
     parts = 1 + x.is_complex()
     width = parts * n
@@ -192,7 +190,7 @@ def forward(
     with on_device_of(x):
         # Triton cannot compile a float64 product whose operands were loaded as 16 bits.
         _gram[_grid(batch, width, width)](real_x.float(), gram, m, width, num_stages=2)
-        solve(gram, real_vectors, values)
+        jacobi.solve(gram, real_vectors, values)
         _project[_grid(batch, m, width)](
             real_x, None, real_vectors, values, None, _real(out), m, width, parts * rank, parts, num_stages=2
         )

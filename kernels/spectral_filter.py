@@ -191,7 +191,7 @@ def _is_small(shape: Shape) -> bool:
 
 
 def may_win(x: Tensor, mask: Tensor) -> bool:
-    """On an H100: where it is one kernel, and in half precision on a height that has a prime factor above 13."""
+    """Where it is one kernel, and in half precision on a height that CUDA would sum: with a prime factor above 13."""
     height = x.shape[2]
     return _is_small(x.shape) or (x.dtype != torch.float32 and pow(2 * 3 * 5 * 7 * 11 * 13, 10, height) != 0)
 

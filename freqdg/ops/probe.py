@@ -45,7 +45,7 @@ def _apart(work: Callable[[], Any], device: torch.device) -> Any:
         # The caller may be autograd's own thread for this device, so the backward cannot wait for that.
         with (
             torch.cuda.device(device if device.type == "cuda" else -1),
-            torch.autograd.set_multithreading_enabled(False),
+            one_thread(),
         ):
             return work()
 
@@ -119,7 +119,7 @@ class Probe:
             busy = {name: device_seconds(call, self.device, whole[name]) for name, call in full.items()}
             return [_best(one, self.device), whole, busy]
 
-        if not kernels or (timed := self._verdict(" or ".join(backends), judge)) is None:
+        if (timed := self._verdict(" or ".join(backends), judge)) is None:
             return "reference"
         share = (min(self.batch, self.full) - 1) / (self.full - 1)
         weights = 1 - share, share, max(self.batch / self.full - 1, 0)

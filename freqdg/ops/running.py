@@ -28,15 +28,14 @@ def _run(op: Op, backend: str, name: str, tensors: Sequence[Any], rest: Sequence
         given = [x if first <= i < first + strided else dense(x) for i, x in enumerate(tensors)]
     else:
         given = list(map(dense, tensors))
-    if op.lacks_last:
-        given.insert(first + len(op.inputs), None)
+    function, arguments = getattr(module, name), op.for_back_end((*given, *rest), first)
     if backend != "reference":
-        return getattr(module, name)(*given, *rest)
+        return function(*arguments)
     # Under a dispatch mode (a FLOP counter, compiled code's first run) PyTorch ignores lazy conjugation inside a
     # kernel. The reference needs it back, and needs autocast off.
     keys, exclude = torch._C.DispatchKey, torch._C._SetExcludeDispatchKeyGuard
     with exclude(keys.Conjugate, False), exclude(keys.Negative, False), torch._C._DisableAutocast():
-        return getattr(module, name)(*given, *rest)
+        return function(*arguments)
 
 
 def run_forward(op: Op, backend: str, inputs: Sequence[Tensor], options: Sequence[Any]) -> tuple[Tensor, ...]:
