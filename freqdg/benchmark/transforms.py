@@ -1,4 +1,4 @@
-"""The public transforms, random draws included, beside batched `torch.fft` versions that make the same draws."""
+"""The transforms and the feature noise, draws included, beside `torch.fft` versions that make the same draws."""
 
 from collections.abc import Callable
 from functools import partial
@@ -10,6 +10,7 @@ from torch import Tensor
 from freqdg.benchmark.ops import Row, measure
 from freqdg.benchmark.peers import EAGER, OURS, Contender
 from freqdg.errors import BackendError
+from freqdg.nn import AmplitudeNoise
 from freqdg.ops import frequency_split
 from freqdg.ops.augment import away_from_the_cut
 from freqdg.ops.record import OPS
@@ -20,6 +21,7 @@ from freqdg.transforms.frequency import draw_noise, draw_partners
 
 SHAPE = (48, 3, 224, 224)
 TRANSFORMS = ("frequency_split", "AmplitudeMix", "FrequencyNoise")
+NOISE = "AmplitudeNoise"
 WINDOWED = "AmplitudeMix in a window"
 
 
@@ -84,3 +86,24 @@ def measure_transform(
         if not (found := _comparer(low, images).compare(low)).passed:
             raise BackendError(f"{name}: freqdg's low band is wrong, with {found}")
     return measure(f"{name} {list(shape)}", entrants, _comparer(_seeded(ours), images), thorough)
+
+
+def _plain_noise(x: Tensor, window: float) -> Tensor:
+    """ALOFT's formula on `[batch, height, width, channels]`."""
+    torch.rand((), device="cpu")  # the draw of whether to add noise
+    radius, spectrum = int(window * min(x.shape[1:3])), torch.fft.rfft2(x, dim=(1, 2), norm="ortho")
+    rows = torch.arange(-radius, radius + 1, device=x.device)
+    band = spectrum[:, rows, : radius + 1]
+    amplitude, draws = band.abs(), torch.randn(band.shape, dtype=torch.float32, device=x.device)
+    spectrum[:, rows, : radius + 1] = band * (1 + draws * amplitude.std(0) / amplitude)
+    return torch.fft.irfft2(spectrum, x.shape[1:3], dim=(1, 2), norm="ortho")
+
+
+def measure_noise(device: torch.device, shape: tuple[int, ...]) -> Row:
+    """With its backward. A compiled peer would make other draws, so it could not be checked."""
+    generator, ours = torch.Generator().manual_seed(0), AmplitudeNoise(p=1)
+    x, grad = (torch.randn(shape, generator=generator).to(device) for _ in range(2))
+    inputs, peer = [x.requires_grad_()], _seeded(partial(_plain_noise, window=ours.window))
+    comparer = Comparer(inputs, grad, expected_results(peer, inputs, grad, in_float64=True), (1e-5, 1e-3))
+    entrants = [Contender(OURS, _seeded(ours), capturable=False), Contender(EAGER, peer, capturable=False)]
+    return measure(f"{NOISE} {list(shape)}", entrants, comparer, thorough=True) | {"backend": "reference"}

@@ -12,14 +12,14 @@ import torch
 from freqdg.analysis.text import text_table
 from freqdg.benchmark.ops import Row, measure_case
 from freqdg.benchmark.peers import OURS
-from freqdg.benchmark.transforms import TRANSFORMS, measure_transform
+from freqdg.benchmark.transforms import NOISE, TRANSFORMS, measure_noise, measure_transform
 from freqdg.errors import UserError, blamed_on
 from freqdg.ops.record import OPS, Case, multiplies
 from freqdg.training.device import choose_device, device_name
 from freqdg.training.memory import freed_memory_kept
 from freqdg.training.settings import combined, load_config, parse_setting
 
-NAMES = (*(name for name, op in OPS.items() if op.call_on), *TRANSFORMS)
+NAMES = (*(name for name, op in OPS.items() if op.call_on), *TRANSFORMS, NOISE)
 
 
 def _case(name: str, shape: tuple[int, ...], dtype: torch.dtype, keywords: dict[str, Any]) -> Case:
@@ -43,9 +43,12 @@ def _op_row(args: Namespace, keywords: dict[str, Any], device: torch.device) -> 
     if args.op in OPS:
         row = measure_case(_case(args.op, shape, dtype, keywords), device, thorough=True, compiled=peers)
         return row | {"widened": not multiplies(dtype, device)}
-    if len(shape) != 4 or keywords or dtype != torch.float32 or (args.op == "AmplitudeMix" and shape[0] < 2):
-        raise UserError(f"{args.op} is timed on a float32 batch, --shape B C H W, and takes no --set")
-    return measure_transform(args.op, device, shape, compiled=peers)
+    if len(shape) != 4 or keywords or dtype != torch.float32 or (args.op in ("AmplitudeMix", NOISE) and shape[0] < 2):
+        axes = "B H W C" if args.op == NOISE else "B C H W"
+        raise UserError(f"{args.op} is timed on a float32 batch, --shape {axes}, and takes no --set")
+    return (
+        measure_noise(device, shape) if args.op == NOISE else measure_transform(args.op, device, shape, compiled=peers)
+    )
 
 
 def _op_table(row: Row) -> str:

@@ -89,7 +89,7 @@ def first_tensor(arguments: Sequence[Any], options: Mapping[str, Any]) -> int | 
     return next(key for key, x in given.items() if isinstance(x, (Tensor, torch.fx.Proxy)))
 
 
-def _takes_channels_first(layers: Sequence[nn.Module]) -> bool:
+def takes_channels_first(layers: Sequence[nn.Module]) -> bool:
     """By the first of a block's layers to run that has an opinion."""
     for layer in layers:
         if isinstance(
@@ -172,7 +172,7 @@ def find_entries(
     for name, (shape, layers) in seen.items():
         if len(shape) < 3:
             raise UserError(f"{name} takes {list(shape)}; a filter needs a batch, positions and channels")
-        leads = _takes_channels_first(layers) if channels_first is None else channels_first
+        leads = takes_channels_first(layers) if channels_first is None else channels_first
         attention = [m for m in blocks[name].modules() if isinstance(m, nn.MultiheadAttention)]
         second = len(shape) == 3 and any(not m.batch_first for m in attention)
         sizes = shape[:1] if second else shape[2:] if leads else shape[1:-1]

@@ -2,5 +2,13 @@
 
 from freqdg.nn.bilinear import BilinearClassifier, BilinearPool
 from freqdg.nn.filters import AdaptiveFourierFilter, LowRankEnhancement, SpectralFilter
+from freqdg.nn.noise import AmplitudeNoise
 
-__all__ = ["AdaptiveFourierFilter", "BilinearClassifier", "BilinearPool", "LowRankEnhancement", "SpectralFilter"]
+__all__ = [
+    "AdaptiveFourierFilter",
+    "AmplitudeNoise",
+    "BilinearClassifier",
+    "BilinearPool",
+    "LowRankEnhancement",
+    "SpectralFilter",
+]

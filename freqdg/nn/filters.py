@@ -3,6 +3,7 @@ import math
 import torch
 from torch import Tensor, nn
 
+from freqdg.nn.noise import AmplitudeNoise
 from freqdg.nn.resample import resample_grid, resample_tokens
 from freqdg.ops import adaptive_filter, low_rank_enhance, spectral_filter
 from freqdg.ops.masks import Axes, as_integers, as_pairs, checked_modes, half_spectrum, negative_axes
@@ -24,6 +25,7 @@ class SpectralFilter(nn.Module):
         dim: the transformed axes, where they are not those. The channels are still the last axis, or with
             `channels_first` the one before these.
         gain, modes: as in `freqdg.ops.spectral_filter`. A mask on the lowest modes is never resampled.
+        noise: the strength of an `AmplitudeNoise` before the mask, in training. It needs two axes and a batch.
     """
 
     def __init__(
@@ -37,6 +39,7 @@ class SpectralFilter(nn.Module):
         dim: Axes | None = None,
         gain: bool = False,
         modes: Axes | None = None,
+        noise: float = 0.0,
     ) -> None:
         super().__init__()
         self.size, self.channels, self.gain = as_integers("size", size), channels, gain
@@ -49,6 +52,7 @@ class SpectralFilter(nn.Module):
         if len(self.dim) != len(self.size):
             raise ValueError(f"dim is {dim!r} and size {size!r}; each axis must have one length")
         self.is_laid_out = self.dim == usual  # the weight broadcasts as it is
+        self.noise = AmplitudeNoise(noise, dim=self.dim) if noise else None
         own = [] if channels is None else [channels]
         shape = [*own * self.leads, *(self.modes or half_spectrum(self.size)), *own * trails, *[2] * (not gain)]
         self.weight = nn.Parameter(torch.empty(shape, device=device, dtype=dtype))
@@ -71,6 +75,7 @@ class SpectralFilter(nn.Module):
         axes, mask = negative_axes(x, self.dim), as_pairs(self.weight, self.gain)
         if self.modes is None:
             mask = resample_grid(mask, int(self.leads), self.size, [x.shape[axis] for axis in axes])
+        x = x if self.noise is None else self.noise(x)
         return spectral_filter(x, mask if self.is_laid_out else self._laid_out(mask, x, axes), axes, modes=self.modes)
 
     def extra_repr(self) -> str:

@@ -12,17 +12,11 @@ from torch import Tensor
 
 from freqdg.kernels.layer import as_gains, as_planes
 from freqdg.ops.reference import working_dtype
+from freqdg.ops.reference.spectrum import turns
 
 # A step of the purification doubles a small eigenvalue, or widens the gap at the cut by about a quarter. This many
 # resolve a gap of 1% down to singular values that are too small to matter.
 _PURIFICATIONS = 72
-
-
-def _turns(rows: int, columns: int, length: int, like: Tensor) -> tuple[Tensor, Tensor]:
-    """The cosines and sines of a transform of `length`."""
-    first, second = (torch.arange(count, device=like.device) for count in (rows, columns))
-    angle = (first[:, None] * second % length).to(like.dtype) * (2 * math.pi / length)
-    return angle.cos(), angle.sin()
 
 
 def _multiplicity(length: int, like: Tensor) -> Tensor:
@@ -31,14 +25,14 @@ def _multiplicity(length: int, like: Tensor) -> Tensor:
 
 
 def _along(re: Tensor, im: Tensor, axis: int, sign: int) -> tuple[Tensor, Tensor]:
-    cos, sin = _turns(length := re.shape[axis], length, length, re)
+    cos, sin = turns(0, length := re.shape[axis], length, re)
     re, im, sin = re.transpose(axis, -1), im.transpose(axis, -1), sign * sin
     return (re @ cos - im @ sin).transpose(axis, -1), (re @ sin + im @ cos).transpose(axis, -1)
 
 
 def _by_products(x: Tensor, mask: Tensor, axes: list[int]) -> Tensor:
     width = x.shape[-1]
-    cos, sin = _turns(width, width // 2 + 1, width, x)
+    cos, sin = (part.T for part in turns(0, width // 2 + 1, width, x))
     re, im, others = x @ cos, x @ -sin, [axis for axis in axes[:-1] if x.shape[axis] > 1]
     for axis in others:
         re, im = _along(re, im, axis, -1)
@@ -127,7 +121,7 @@ def _enhancement(tokens: Tensor, down: Tensor, up: Tensor, rank: int, spectral: 
     truncates, channels = rank < min(tokens.shape[1], len(up)), tokens.shape[2]
     if not spectral:
         return (_project(tokens @ down, rank) if truncates else tokens @ down) @ up
-    cos, sin = _turns(channels, len(down), channels, down)
+    cos, sin = (part.T for part in turns(0, len(down), channels, down))
     re, im, up = tokens @ (cos @ down), tokens @ (-sin @ down), up * (_multiplicity(channels, up) / channels)
     re, im = _project_pairs(re, im, rank) if truncates else (re, im)
     return re @ (up @ cos.T) - im @ (up @ sin.T)

@@ -21,7 +21,8 @@ def one_round(monkeypatch):
 def test_every_op_is_checked_and_timed_at_the_given_shape(name, capsys):
     assert main(["bench", name, "--shape", "2", "3", "40", "70", "--no-compile", "--json", "--device", "cpu"]) == 0
     row = json.loads(capsys.readouterr().out)
-    assert "[2, 3, 40, 70]" in row["case"] and row["backend"] == "native" and row["errors"]["freqdg"][0] < 1e-4
+    assert "[2, 3, 40, 70]" in row["case"] and row["errors"]["freqdg"][0] < 1e-4
+    assert row["backend"] == ("reference" if name == "AmplitudeNoise" else "native")  # that one has no kernel
     assert {"freqdg", "eager"} <= row["both"]["ms"].keys() == row["peak_mib"].keys()
 
 

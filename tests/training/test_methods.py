@@ -66,17 +66,21 @@ def test_the_teacher_is_a_warmed_up_running_average(step, expected):
     assert method.teacher.weight[0, 0].item() == pytest.approx(expected)
 
 
-def test_ffdi_loss():
-    method = method_for(auxiliary_weight=0.25, radius=21)  # 3 at 32 pixels
+@pytest.mark.parametrize(("weight", "relative"), [(1.0, False), (30.0, True)])
+def test_ffdi_loss(weight, relative):
+    method = method_for(
+        auxiliary_weight=0.25, reconstruction_weight=weight, relative_reconstruction=relative, radius=21
+    )
     images, low, high = method.views(batch(), 0)
-    assert oracles.error(low, low_pass(images, 3)) < 1e-5
+    assert oracles.error(low, low_pass(images, 3)) < 1e-5  # the radius at 32 pixels
     features, head = method.model.disentangle(images), method.model.classifier
     main = cross_entropy(16 * oracles.bilinear_pool(features["high"], features["low"]) @ head.weight.T + head.bias)
     extra = 0
     for band, target in (("high", images - low), ("low", low)):
         auxiliary = method.auxiliary[band]
         extra += cross_entropy(F.linear(features[band].mean((2, 3)), auxiliary.weight, auxiliary.bias))
-        extra += (method.decoders[band](features[band]) - target).square().mean().item()
+        power = target.square().mean().item() if relative else 1
+        extra += weight * (method.decoders[band](features[band]) - target).square().mean().item() / power
     assert method(BATCH, images, low, high)["loss"].item() == pytest.approx(main + 0.25 * extra, rel=1e-5)
 
 
@@ -104,3 +108,12 @@ def test_groupdro_moves_its_weights_towards_the_worst_source_and_minimises_their
     alone = method(BATCH._replace(domains=torch.tensor([1, 1])), PLAIN)["loss"]  # the other source keeps its weight
     weights = softmax((each + np.array([0, 0.5 * each.mean()]))[None])[0]
     assert alone.item() == pytest.approx(weights[1] * each.mean(), rel=1e-5)
+
+
+def test_filter_noise_reaches_the_student_and_not_the_teacher():
+    method, x = method_for(method="famlp", backbone="famlp_digits", filter_noise=1.0), batch().images
+    student, teacher = method.model.forward_features, method.teacher.forward_features
+    expected = teacher(x)
+    assert not all(torch.equal(student(x), expected) for _ in range(3))
+    method.model.eval()
+    assert all(torch.equal(network(x), expected) for network in (student, teacher) * 3)

@@ -8,19 +8,12 @@ from torch import Tensor
 from freqdg.kernels.definitions import clip_range
 from freqdg.ops.reference import working_dtype
 from freqdg.ops.reference.pieces import is_differentiated, pieces, placed
-from freqdg.ops.reference.spectrum import hermitian_, low_band, own_mirrors
+from freqdg.ops.reference.spectrum import hermitian_, low_band, own_mirrors, polar_parts
 
 
 def _parts(images: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """The spectrum's real parts, imaginary parts and lengths: several times faster than abs(), angle() and polar().
-
-    A zero stands as the number 1, which gives it a phase and a slope. The last result is 1 there, and 0 elsewhere.
-    """
     spectrum = torch.fft.rfft2(images.to(working_dtype(images.dtype)))
-    real, imaginary = spectrum.real.contiguous(), spectrum.imag.contiguous()
-    square = torch.addcmul(real * real, imaginary, imaginary)
-    absent = (square < torch.finfo(square.dtype).tiny).to(square.dtype)
-    return real + absent, imaginary, square.add_(absent).sqrt_(), absent
+    return polar_parts(spectrum.real.contiguous(), spectrum.imag.contiguous())
 
 
 def clipped_(result: Tensor, images: Tensor) -> Tensor:

@@ -1,7 +1,29 @@
 """The half spectrum of a real plane, `[..., height, width // 2 + 1]`."""
 
+import math
+
 import torch
 from torch import Tensor
+
+
+def turns(first: int, count: int, length: int, like: Tensor) -> tuple[Tensor, Tensor]:
+    """The cosines and sines of `count` frequencies from `first`, in a transform of `length`: `[count, length]`."""
+    frequencies, places = (
+        torch.arange(first, first + count, device=like.device),
+        torch.arange(length, device=like.device),
+    )
+    angle = (frequencies[:, None] * places % length).to(like.dtype) * (2 * math.pi / length)
+    return angle.cos(), angle.sin()
+
+
+def polar_parts(real: Tensor, imaginary: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """Real parts, imaginary parts and lengths: several times faster than abs(), angle() and polar().
+
+    A zero stands as the number 1, which gives it a phase and a slope. The last result is 1 there, and 0 elsewhere.
+    """
+    square = torch.addcmul(real * real, imaginary, imaginary)
+    absent = (square < torch.finfo(square.dtype).tiny).to(square.dtype)
+    return real + absent, imaginary, square.add_(absent).sqrt_(), absent
 
 
 def low_band(height: int, width: int, radius: float, device: torch.device) -> Tensor:

@@ -14,6 +14,9 @@ from freqdg.training.config import Amount, Config, Count
 from freqdg.training.methods.base import Losses, Method, Picture, Task
 from freqdg.transforms import FrequencyNoise
 
+_OF_THE_BANDS = ("auxiliary_weight", "reconstruction_weight", "relative_reconstruction")
+_LEAST_POWER = 1e-6  # of a band: a blank batch has none
+
 
 class Ffdi(Method):
     recipes, drawn = "ffdi", ("decoders",)
@@ -25,6 +28,8 @@ class Ffdi(Method):
         low: bool = True
         noise: bool = True
         auxiliary_weight: Amount = 1.0
+        reconstruction_weight: Amount = 1.0
+        relative_reconstruction: bool = False
         radius: Amount = 25.0
         radius_at: Count = 224
 
@@ -34,7 +39,7 @@ class Ffdi(Method):
         def idle(self) -> set[str]:
             if self.high or self.low:
                 return super().idle()
-            idle = super().idle() | {"auxiliary_weight", *(f"rates.{group}" for group in self.parts)}
+            idle = super().idle() | {*_OF_THE_BANDS, *(f"rates.{group}" for group in self.parts)}
             return idle if self.noise else idle | {"radius", "radius_at"}
 
     def __init__(self, model: Any, config: Any, task: Task) -> None:
@@ -53,17 +58,24 @@ class Ffdi(Method):
         images = self.normalise(images)
         return (images, *frequency_split(images, self.radius)) if self.decoders else (images,)
 
+    def _drawing_error(self, band: str, feature: Tensor, images: Tensor) -> Tensor:
+        """A relative error puts the faint high band level with the low one. A flat drawing then scores about 1."""
+        drawn = self.decoders[band](feature).float()
+        target = F.interpolate(images, drawn.shape[2:], mode="bilinear", antialias=True)
+        error = F.mse_loss(drawn, target)
+        return error / target.square().mean().clamp(min=_LEAST_POWER) if self.config.relative_reconstruction else error
+
     def forward(self, batch: Batch, *views: Tensor) -> Losses:
         if not self.decoders:
             return super().forward(batch, *views)
         features, targets = self.model.disentangle(views[0]), {"low": views[1], "high": views[2]}
         error, parts = F.cross_entropy(self.model.classifier(*features.values()), batch.labels), {}
+        extra: Any = 0
         for band, feature in features.items():
-            drawn = self.decoders[band](feature)
-            target = F.interpolate(targets[band], drawn.shape[2:], mode="bilinear", antialias=True)
-            parts[f"auxiliary_{band}"] = F.cross_entropy(self.auxiliary[band](feature), batch.labels)
-            parts[f"reconstruction_{band}"] = F.mse_loss(drawn.float(), target)
-        return {"loss": error + self.config.auxiliary_weight * sum(parts.values()), "cross_entropy": error, **parts}
+            parts[f"auxiliary_{band}"] = alone = F.cross_entropy(self.auxiliary[band](feature), batch.labels)
+            parts[f"reconstruction_{band}"] = redrawn = self._drawing_error(band, feature, targets[band])
+            extra = extra + alone + self.config.reconstruction_weight * redrawn
+        return {"loss": error + self.config.auxiliary_weight * extra, "cross_entropy": error, **parts}
 
     def augmentations(self, standard: Tensor) -> dict[str, Tensor]:
         return {} if self.noise is None else {"+ frequency noise": self.noise(standard)}
