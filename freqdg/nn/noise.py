@@ -11,6 +11,8 @@ from freqdg.ops.reference import working_dtype
 from freqdg.ops.reference.spectrum import polar_parts, turns
 from freqdg.symbolic import fx_leaf
 
+_NARROW = 24  # columns
+
 
 def _band_matrices(height: int, width: int, window: float, like: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """The orthonormal transform's conjugate, cut to the band, on real and imaginary parts.
@@ -50,7 +52,7 @@ class AmplitudeNoise(nn.Module):
             raise ValueError(f"dim is {dim!r}; the noise takes a grid of two axes")
 
     def _noise(self, grids: Tensor, strength: Tensor | float) -> Tensor:
-        """`grids` is `[batch, height, width, channels]`. On such a band, two products are faster than an FFT."""
+        """`grids` is `[batch, height, width, channels]`. Up to a side of about 250, products beat `torch.fft`."""
         batch, height, width, _ = grids.shape
         across, down, doubled = _band_matrices(height, width, self.window, grids)
         lines = _times(across, grids.flatten(0, 1)).view(batch, 2 * height, -1)
@@ -87,5 +89,7 @@ class AmplitudeNoise(nn.Module):
 
 
 def _times(matrix: Tensor, stack: Tensor) -> Tensor:
-    """`matmul` would transpose and copy the stack to make one product of it."""
+    """A product for each matrix of the stack. Narrow ones are worth copying, to make one product of them all."""
+    if stack.shape[2] < _NARROW:
+        return (stack.mT.contiguous() @ matrix.T).mT.contiguous()
     return torch.bmm(matrix.expand(len(stack), -1, -1), stack)

@@ -32,9 +32,11 @@ def draws(monkeypatch):
 
 @each_device
 @pytest.mark.parametrize(("dtype", "bound"), [(torch.float64, 1e-9), (torch.float32, 1e-4)])
-@pytest.mark.parametrize(("height", "width", "window", "radius"), [(14, 14, 0.35, 4), (7, 10, 0.49, 3), (6, 5, 0, 0)])
-def test_values_and_gradients_equal_the_papers_formula(draws, device, dtype, bound, height, width, window, radius):
-    exact, grad = (torch.randn(4, height, width, 3, dtype=torch.float64) for _ in range(2))
+@pytest.mark.parametrize(
+    ("grid", "window", "radius"), [((14, 14, 3), 0.35, 4), ((7, 10, 3), 0.49, 3), ((6, 5, 30), 0, 0)]
+)
+def test_values_and_gradients_equal_the_papers_formula(draws, device, dtype, bound, grid, window, radius):
+    exact, grad = (torch.randn(4, *grid, dtype=torch.float64) for _ in range(2))
     x = exact.to(device, dtype, copy=True).requires_grad_()
     out = AmplitudeNoise(0.7, window, p=1)(x)
     expected = aloft(exact.requires_grad_(), draws[-1], 0.7, radius)
