@@ -106,4 +106,4 @@ def measure_noise(device: torch.device, shape: tuple[int, ...]) -> Row:
     inputs, peer = [x.requires_grad_()], _seeded(partial(_plain_noise, window=ours.window))
     comparer = Comparer(inputs, grad, expected_results(peer, inputs, grad, in_float64=True), (1e-5, 1e-3))
     entrants = [Contender(OURS, _seeded(ours), capturable=False), Contender(EAGER, peer, capturable=False)]
-    return measure(f"{NOISE} {list(shape)}", entrants, comparer, thorough=True) | {"backend": "reference"}
+    return measure(f"{NOISE} {list(shape)}", entrants, comparer, thorough=True)

@@ -71,7 +71,8 @@ def _op_table(row: Row) -> str:
         for name in ms
     ]
     header = ["", *parts, "time over freqdg's", "error", "of gradients", "peak MiB"]
-    notes = [f"freqdg took its {row['backend']} back end. Times are medians, and errors are against float64."]
+    route = f"took its {row['backend']} back end" if row["backend"] else "ran in plain PyTorch"
+    notes = [f"freqdg {route}. Times are medians, and errors are against float64."]
     notes += [f"Left out {name}: {why}" for name, why in row["excluded"].items()]
     notes += ["This processor has no products in that dtype, so eager PyTorch ran in float32."] * row.get("widened", 0)
     return text_table(header, lines) + "\n".join(notes)

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from freqdg.ops.checks import REAL, check_tensor
 from freqdg.ops.masks import Axes, as_integers, negative_axes
 from freqdg.ops.reference import working_dtype
-from freqdg.ops.reference.spectrum import polar_parts, turns
+from freqdg.ops.reference.spectrum import multiplicity, polar_parts, turns
 from freqdg.symbolic import fx_leaf
 
 _NARROW = 24  # columns
@@ -21,9 +21,9 @@ def _band_matrices(height: int, width: int, window: float, like: Tensor) -> tupl
     back, once the third has doubled the columns that also stand for their mirror images.
     """
     radius = int(window * min(height, width))
-    across = torch.stack(turns(0, radius + 1, width, like)) / math.sqrt(height * width)
-    doubled = torch.cat([across[:, :1], 2 * across[:, 1:]], 1)
-    cos, sin = turns(-radius, 2 * radius + 1, height, like)
+    across = torch.stack(turns(radius + 1, width, width, like)) / math.sqrt(height * width)
+    doubled = across * multiplicity(width, like)[: radius + 1, None]
+    cos, sin = turns(2 * radius + 1, height, height, like, first_row=-radius)
     down = torch.cat([torch.stack([cos, -sin], 2), torch.stack([sin, cos], 2)])
     return across.flatten(0, 1), down.flatten(1), doubled.flatten(0, 1)
 

@@ -12,31 +12,26 @@ from torch import Tensor
 
 from freqdg.kernels.layer import as_gains, as_planes
 from freqdg.ops.reference import working_dtype
-from freqdg.ops.reference.spectrum import turns
+from freqdg.ops.reference.spectrum import multiplicity, turns
 
 # A step of the purification doubles a small eigenvalue, or widens the gap at the cut by about a quarter. This many
 # resolve a gap of 1% down to singular values that are too small to matter.
 _PURIFICATIONS = 72
 
 
-def _multiplicity(length: int, like: Tensor) -> Tensor:
-    """How many frequencies each one of a half spectrum stands for."""
-    return (2 * torch.arange(length // 2 + 1, device=like.device) % length != 0).to(like.dtype) + 1
-
-
 def _along(re: Tensor, im: Tensor, axis: int, sign: int) -> tuple[Tensor, Tensor]:
-    cos, sin = turns(0, length := re.shape[axis], length, re)
+    cos, sin = turns(length := re.shape[axis], length, length, re)
     re, im, sin = re.transpose(axis, -1), im.transpose(axis, -1), sign * sin
     return (re @ cos - im @ sin).transpose(axis, -1), (re @ sin + im @ cos).transpose(axis, -1)
 
 
 def _by_products(x: Tensor, mask: Tensor, axes: list[int]) -> Tensor:
     width = x.shape[-1]
-    cos, sin = (part.T for part in turns(0, width // 2 + 1, width, x))
+    cos, sin = turns(width, width // 2 + 1, width, x)
     re, im, others = x @ cos, x @ -sin, [axis for axis in axes[:-1] if x.shape[axis] > 1]
     for axis in others:
         re, im = _along(re, im, axis, -1)
-    a, b = (mask * (_multiplicity(width, x)[:, None] / math.prod([x.shape[axis] for axis in axes]))).unbind(-1)
+    a, b = (mask * (multiplicity(width, x)[:, None] / math.prod([x.shape[axis] for axis in axes]))).unbind(-1)
     re, im = re * a - im * b, re * b + im * a
     for axis in others:
         re, im = _along(re, im, axis, 1)
@@ -47,7 +42,7 @@ def _by_transforms(x: Tensor, mask: Tensor, axes: list[int]) -> Tensor:
     """The mask's DC and Nyquist columns are made Hermitian, for cuFFT."""
     a, b = mask.unbind(-1)
     mirrored_a, mirrored_b = (part.flip(axes[:-1]).roll([1] * (len(axes) - 1), axes[:-1]) for part in (a, b))
-    alone = _multiplicity(x.shape[-1], x) == 1
+    alone = multiplicity(x.shape[-1], x) == 1
     factors = torch.complex(torch.where(alone, (a + mirrored_a) / 2, a), torch.where(alone, (b - mirrored_b) / 2, b))
     return torch.fft.irfftn(torch.fft.rfftn(x, dim=axes) * factors, [x.shape[axis] for axis in axes], axes)
 
@@ -121,8 +116,8 @@ def _enhancement(tokens: Tensor, down: Tensor, up: Tensor, rank: int, spectral: 
     truncates, channels = rank < min(tokens.shape[1], len(up)), tokens.shape[2]
     if not spectral:
         return (_project(tokens @ down, rank) if truncates else tokens @ down) @ up
-    cos, sin = (part.T for part in turns(0, len(down), channels, down))
-    re, im, up = tokens @ (cos @ down), tokens @ (-sin @ down), up * (_multiplicity(channels, up) / channels)
+    cos, sin = turns(channels, len(down), channels, down)
+    re, im, up = tokens @ (cos @ down), tokens @ (-sin @ down), up * (multiplicity(channels, up) / channels)
     re, im = _project_pairs(re, im, rank) if truncates else (re, im)
     return re @ (up @ cos.T) - im @ (up @ sin.T)
 

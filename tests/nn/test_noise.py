@@ -2,9 +2,8 @@ import pytest
 import torch
 
 from freqdg.nn import AmplitudeNoise, SpectralFilter
+from tests.nn.test_modules import each_device
 from tests.oracles import error
-
-each_device = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 
 
 def aloft(x, draws, strength, radius):

@@ -6,14 +6,16 @@ import torch
 from torch import Tensor
 
 
-def turns(first: int, count: int, length: int, like: Tensor) -> tuple[Tensor, Tensor]:
-    """The cosines and sines of `count` frequencies from `first`, in a transform of `length`: `[count, length]`."""
-    frequencies, places = (
-        torch.arange(first, first + count, device=like.device),
-        torch.arange(length, device=like.device),
-    )
-    angle = (frequencies[:, None] * places % length).to(like.dtype) * (2 * math.pi / length)
+def turns(rows: int, columns: int, length: int, like: Tensor, first_row: int = 0) -> tuple[Tensor, Tensor]:
+    """The cosines and sines of a transform of `length`, each `[rows, columns]`."""
+    first, second = (torch.arange(count, device=like.device) for count in (rows, columns))
+    angle = ((first + first_row)[:, None] * second % length).to(like.dtype) * (2 * math.pi / length)
     return angle.cos(), angle.sin()
+
+
+def multiplicity(length: int, like: Tensor) -> Tensor:
+    """How many frequencies each one of a half spectrum stands for."""
+    return (2 * torch.arange(length // 2 + 1, device=like.device) % length != 0).to(like.dtype) + 1
 
 
 def polar_parts(real: Tensor, imaginary: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
