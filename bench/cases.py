@@ -48,6 +48,10 @@ def classify(batch: int, channels: int, classes: int = 7, side: int = 7) -> Case
     return Case("bilinear_classify", (*pool(batch, channels, side).shapes, (classes, channels * channels)))
 
 
+def convolution(batch: int, side: int, channels: int) -> Case:
+    return Case("convolution", ((batch, side, side, channels), (channels, 3, 3, channels)))
+
+
 def op_cases(device: torch.device) -> dict[str, list[Case]]:
     """The headline rows, to take first when time is short, and the others."""
     gpu = device.type == "cuda"
@@ -68,6 +72,7 @@ def op_cases(device: torch.device) -> dict[str, list[Case]]:
             VOLUMES,
             layer(32, 192),
             *more,
+            *([] if gpu else [convolution(48, 56, 64), convolution(48, 7, 512)]),
             *halved([images(48), famlp[2], *ffdi, *more]),
         ],
     }

@@ -59,6 +59,11 @@ def bilinear_classify(a, b, weight, bias=None, eps=1e-6, sign_root=False):
     return torch.nn.functional.linear(bilinear_pool(a, b, eps, sign_root), weight, bias)
 
 
+def convolution(x, weight):
+    (height, width), padded = x.shape[1:3], torch.nn.functional.pad(x, (0, 0, 1, 1, 1, 1))
+    return sum(padded[:, i : i + height, j : j + width] @ weight[:, i, j].T for i in range(3) for j in range(3))
+
+
 def clipped(results, images):
     with_ends = torch.cat([images.flatten(1), images.new_tensor([0, 1]).expand(len(images), 2)], 1)
     return results.clamp(*(end.values.view(-1, 1, 1, 1) for end in (with_ends.min(1), with_ends.max(1))))

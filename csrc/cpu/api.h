@@ -78,6 +78,16 @@ struct BilinearArgs {
   float *a_grad, *b_grad, *weight_grad;
 };
 
+// 3 x 3, with a border of zeros. The forward (grad is null) writes out. In the backward out is the gradient of x, and
+// it or weight_grad may be null. Both counts of channels are multiples of 16.
+struct ConvolutionArgs {
+  Index batch, height, width, channels, filters;
+  Index tile;             // 4 or 7
+  const float *x, *grad;  // [batch, height, width, channels], [batch, height, width, filters]
+  const float* weight;    // [filters, 3, 3, channels]
+  float *out, *weight_grad;
+};
+
 // So that the sanitizer sees every overrun, it gets scratch of the exact size: none is kept and none is padded.
 #ifdef __SANITIZE_ADDRESS__
 constexpr bool kExactScratch = true;
@@ -115,6 +125,7 @@ class Runtime {
   void low_rank_project(const ProjectArgs&, Runtime&);      \
   void thin_products(const ThinArgs&, Runtime&);            \
   void bilinear(const BilinearArgs&, Runtime&);             \
+  void convolution(const ConvolutionArgs&, Runtime&);       \
   }
 FREQDG_DECLARE_KERNELS(baseline)
 FREQDG_DECLARE_KERNELS(avx2)

@@ -20,9 +20,13 @@ struct Kernels {
   void (*low_rank_project)(const ProjectArgs&, Runtime&);
   void (*thin_products)(const ThinArgs&, Runtime&);
   void (*bilinear)(const BilinearArgs&, Runtime&);
+  void (*convolution)(const ConvolutionArgs&, Runtime&);
 };
-#define FREQDG_KERNELS(isa) \
-  Kernels { #isa, isa::spectral_filter, isa::augment, isa::low_rank_project, isa::thin_products, isa::bilinear }
+#define FREQDG_KERNELS(isa)                                                                             \
+  Kernels {                                                                                             \
+    #isa, isa::spectral_filter, isa::augment, isa::low_rank_project, isa::thin_products, isa::bilinear, \
+        isa::convolution                                                                                \
+  }
 
 // What this processor runs, narrowest first.
 std::vector<Kernels> usable_kernels() {
@@ -106,6 +110,16 @@ class Engine {
                       runtime);
   }
 
+  void convolution(Index threads, Index batch, Index height, Index width, Index channels, Index filters, Index tile,
+                   Raw x, Raw grad, Raw weight, Raw out, Raw weight_grad) const {
+    require(batch > 0 && height > 0 && width > 0 && channels > 0 && filters > 0 && (channels | filters) % 16 == 0);
+    require(tile == 4 || tile == 7);
+    Runtime runtime(parallel_for_, threads);
+    kernels_.convolution({batch, height, width, channels, filters, tile, Address{x}, Address{grad}, Address{weight},
+                          Address{out}, Address{weight_grad}},
+                         runtime);
+  }
+
  private:
   static void require(bool sizes_are_valid) {
     if (!sizes_are_valid) throw std::invalid_argument("a size is outside the kernel's range");
@@ -125,7 +139,8 @@ PYBIND11_MODULE(_cpu, module) {
       .def("augment", &Engine::augment, without_gil)
       .def("low_rank_project", &Engine::low_rank_project, without_gil)
       .def("thin_products", &Engine::thin_products, without_gil)
-      .def("bilinear", &Engine::bilinear, without_gil);
+      .def("bilinear", &Engine::bilinear, without_gil)
+      .def("convolution", &Engine::convolution, without_gil);
   module.def("engines", [](Raw parallel_for) {
     std::vector<Engine> engines;
     for (const Kernels& kernels : usable_kernels()) engines.emplace_back(kernels, parallel_for);

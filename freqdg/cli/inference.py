@@ -19,7 +19,7 @@ from freqdg.data.scan import scan
 from freqdg.data.store import ImageStore
 from freqdg.errors import UserError, printable
 from freqdg.training.device import choose_device
-from freqdg.training.inference import EVALUATION_BATCH, classify, load_model
+from freqdg.training.inference import EVALUATION_BATCH, classify, load_for_scoring
 from freqdg.training.seen import read_marks, were_seen
 
 _HEADINGS = {
@@ -45,7 +45,7 @@ def _table(scores: dict[str, dict[str, Any]]) -> str:
 
 def eval(args: Namespace) -> int:
     device = choose_device(args.device)
-    model, catalog = load_model(args.run, device), open_named(args.data, args)
+    model, catalog = load_for_scoring(args.run, device), open_named(args.data, args)
     indices = np.arange(len(catalog))
     if args.target:
         indices = indices[catalog.domain == find_name(args.target, catalog.domains, "domain")]
@@ -103,7 +103,7 @@ def predict(args: Namespace) -> int:
     if args.top < 1:
         raise UserError(f"--top is {args.top}; it must be 1 or more")
     device = choose_device(args.device)
-    model, paths = load_model(args.run, device), list(_files(args.images))
+    model, paths = load_for_scoring(args.run, device), list(_files(args.images))
     top, writer, failed = min(args.top, len(model.classes)), csv.writer(sys.stdout, lineterminator="\n"), False
     if args.csv:
         ranks = ["", *(f"_{rank}" for rank in range(2, top + 1))]

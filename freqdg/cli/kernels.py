@@ -22,7 +22,8 @@ def trials(device: torch.device) -> Iterator[tuple[Case, str]]:
     for op in sorted(OPS.values(), key=lambda op: not op.has_backward):
         dtypes = (torch.float32, *[torch.complex64] * op.takes_complex, torch.bfloat16, torch.float16)
         for (shapes, options), dtype, backend in product(op.examples, dtypes, dispatch.kernels_for(device)):
-            yield Case(op.name, shapes, options, dtype), backend
+            if not op.cpu_float32_only or (device.type, dtype) == ("cpu", torch.float32):
+                yield Case(op.name, shapes, options, dtype), backend
 
 
 def _cells(case: Case, backend: str, device: torch.device) -> list[str]:

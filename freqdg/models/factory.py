@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import timm
+import torch
 from timm.models import PretrainedCfg
 from torch import nn
 
@@ -15,6 +16,7 @@ from freqdg.models.ffdi import FFDI
 from freqdg.models.gfnet import GlobalFilterNet
 from freqdg.models.registry import belongs_to
 from freqdg.models.weights import load_weights
+from freqdg.nn.convolution import tile_convolutions
 
 _FFDI_NAMES = {"resnet18": "resnet18.tv_in1k", "resnet50": "resnet50.tv_in1k", "digits": "digits_cnn"}
 
@@ -50,6 +52,13 @@ def is_convolutional(backbone: str) -> bool:
     """Whether it ends in a feature map `[B, C, H, W]`, at any image size."""
     config = _timm_config(backbone)
     return bool(config.pool_size and not config.fixed_input_size)
+
+
+def speed_up_convolutions(module: nn.Module, backbone: str) -> None:
+    """In place, for a module that is on its device. The outputs change only by rounding."""
+    if is_convolutional(backbone):
+        module.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        tile_convolutions(module)
 
 
 def normalisation(backbone: str) -> tuple[tuple[float, ...], tuple[float, ...]]:

@@ -1,7 +1,7 @@
 """The fused ops. Each is a registered PyTorch op with its own backward."""
 
 from freqdg.errors import BackendError
-from freqdg.ops import augment  # noqa: F401  (it registers the transforms' ops)
+from freqdg.ops import augment, convolution  # noqa: F401  (they register the transforms' and the backbones' ops)
 from freqdg.ops.adaptive_filter import adaptive_filter, low_rank_enhance
 from freqdg.ops.bilinear import bilinear_classify, bilinear_pool
 from freqdg.ops.frequency_split import frequency_split

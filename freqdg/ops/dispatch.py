@@ -129,6 +129,8 @@ def _declines(name: str, op: Op, arguments: tuple[Any, ...]) -> str | None:
     first: Tensor = arguments[0]
     if first.dtype not in KERNEL_DTYPES:
         return f"it has no {first.dtype} kernel"
+    if op.cpu_float32_only and (name, first.is_cpu, first.dtype) != ("native", True, torch.float32):
+        return "the only kernel is native, for float32 on a CPU"
     if name == "native" and first.is_cpu:
         reason = engine.unavailable()
     elif name == "native" and not first.is_cuda:
@@ -153,7 +155,7 @@ def _automatic(op: Op, arguments: tuple[Any, ...], waits: bool) -> str:
     if engine.unavailable():
         engine.warn_unaccelerated()
         return "reference"
-    return "native" if first.dtype in KERNEL_DTYPES and not _ask("native", op, "is_slow", arguments) else "reference"
+    return "reference" if _declines("native", op, arguments) or _ask("native", op, "is_slow", arguments) else "native"
 
 
 def resolve(op: Op, name: str, arguments: tuple[Any, ...], backward: bool = False) -> str:

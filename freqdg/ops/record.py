@@ -35,6 +35,7 @@ class Op:
     flops: Callable[..., tuple[float, float]]  # of the same: the forward's, and the backward's
     has_backward: bool = True  # without a fused one, autograd runs through the reference
     lacks_last: bool = False  # its back ends take one more input, and get None for it
+    cpu_float32_only: bool = False  # it has no other kernel
     waits: bool = False  # the reference's forward waits for the GPU, so no CUDA graph can hold it
 
     # The rest is about calls as users make them: `function(*inputs, **options)`.

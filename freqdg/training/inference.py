@@ -13,7 +13,7 @@ from freqdg.data.images import decode, resized
 from freqdg.data.store import ImageStore
 from freqdg.errors import UserError, blamed_on
 from freqdg.models import ModelSpec, build_model
-from freqdg.models.factory import normalisation
+from freqdg.models.factory import normalisation, speed_up_convolutions
 from freqdg.training.config import PATHS, Config
 from freqdg.training.methods import Method, known_method
 from freqdg.training.run_folder import MODEL, read_tensors, write_tensors
@@ -86,6 +86,13 @@ def load_model(run_dir: str | Path, device: torch.device | str = "cpu") -> Any:
     model.classes = list(record["classes"])
     model.preprocess = Preprocess(stored["size"], tuple(stored["mean"]), tuple(stored["deviation"]))
     return model.to(device).eval()
+
+
+def load_for_scoring(run_dir: str | Path, device: torch.device) -> Any:
+    """`load_model`, with the convolutions that training scored it with."""
+    model, path = load_model(run_dir, device), model_path(run_dir)
+    speed_up_convolutions(model, stored_spec(path, read_tensors(path, prefixes=())[1]).backbone)
+    return model
 
 
 @torch.no_grad()

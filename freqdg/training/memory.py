@@ -18,7 +18,7 @@ def freed_memory_kept() -> Iterator[None]:
         yield
         return
     libc = ctypes.CDLL(None)
-    libc.mallopt(_TRIM_THRESHOLD, 2**31 - 1)
+    libc.mallopt(_TRIM_THRESHOLD, -1)  # never: a step can free more than the largest threshold, 2 GiB
     libc.mallopt(_MMAP_MAX, 0)
     try:
         yield

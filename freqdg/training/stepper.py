@@ -11,7 +11,7 @@ from torch.optim.swa_utils import AveragedModel
 
 from freqdg.data.store import Batch
 from freqdg.errors import UserError
-from freqdg.models.factory import is_convolutional
+from freqdg.models.factory import speed_up_convolutions
 from freqdg.training import optimisation
 from freqdg.training.device import autocast
 from freqdg.training.methods import METHODS
@@ -43,8 +43,7 @@ class Stepper:
     def __init__(self, method: Method, world: World) -> None:
         self.method, self.world = method.to(world.device), world
         self.config, self.steps = config, steps = method.config, method.task.steps
-        if is_convolutional(config.backbone):
-            method.to(memory_format=torch.channels_last)
+        speed_up_convolutions(method, config.backbone)
         if (world.device.type, config.precision) == ("cpu", "bfloat16"):
             for module in method.modules():  # there, two plain products are several times faster than fused attention
                 if hasattr(module, "fused_attn"):

@@ -100,7 +100,7 @@ def test_a_wrong_or_missing_target_lists_the_domains(data, capsys):
 
 def test_check_passes_and_fails_on_a_wrong_kernel(monkeypatch, capsys):
     assert main(["check"]) == 0
-    assert capsys.readouterr().out.count(" ok") == 37
+    assert capsys.readouterr().out.count(" ok") == 39
     monkeypatch.setattr(kernels, "OPS", {"pool": OPS["bilinear_pool"]})
     real = bilinear.forward
     monkeypatch.setattr(bilinear, "forward", lambda *args: [1.0001 * x for x in real(*args)])

@@ -45,7 +45,9 @@ def test_a_gradient_penalty_is_right_in_every_back_end(target, sample):
 
 
 def test_every_op_has_a_sample_here():
-    assert {sample.name for sample in SAMPLES.values()} == {name for name, op in RECORDS.items() if op.has_backward}
+    """The samples run on every back end. An op that has one kernel is tested in its own file."""
+    general = {name for name, op in RECORDS.items() if op.has_backward and not op.cpu_float32_only}
+    assert {sample.name for sample in SAMPLES.values()} == general
 
 
 @each_op

@@ -20,10 +20,10 @@ from tests.datasets import write_image
 from tests.runs import arguments, assert_identical, interrupt_at, losses, metrics, result
 
 OPS = {
-    "erm": [],
+    "erm": ["convolution"],
     "fact": ["amplitude_mix"],
-    "groupdro": [],
-    "ffdi": ["bilinear_classify", "frequency_noise", "spectral_filter"],
+    "groupdro": ["convolution"],
+    "ffdi": ["bilinear_classify", "convolution", "frequency_noise", "spectral_filter"],
     "famlp": ["adaptive_filter", "amplitude_mix"],
 }
 
