@@ -11,14 +11,14 @@ _USUAL = {"kernel_size": (3, 3), "stride": (1, 1), "padding": (1, 1), "dilation"
 
 
 class TiledConv2d(nn.Conv2d):
-    def forward(self, x: Tensor) -> Tensor:
-        in_float32 = x.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
-        if x.is_cpu and x.ndim == 4 and in_float32 and dispatch.requested() in ("auto", "native"):
-            maps, weight = x.movedim(1, 3), self.weight.movedim(1, 3)
+    def forward(self, input: Tensor) -> Tensor:
+        in_float32 = input.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
+        if input.is_cpu and input.ndim == 4 and in_float32 and dispatch.requested() in ("auto", "native"):
+            maps, weight = input.movedim(1, 3), self.weight.movedim(1, 3)
             if not native.is_slow(maps, weight):
                 out = convolution(maps, weight)
                 return (out if self.bias is None else out + self.bias).movedim(3, 1)
-        return super().forward(x)
+        return super().forward(input)
 
 
 def tile_convolutions(model: nn.Module) -> None:

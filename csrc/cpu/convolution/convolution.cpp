@@ -30,7 +30,7 @@ class Convolution {
         across_(ceil_div(args.width, M)),
         tiles_(args.batch * down_ * across_),
         threads_(useful_threads(runtime, 2.0 * tiles_ * kPoints * sources_ * results_)),
-        tasks_(tiles_ >= threads_ * kBlock || results_ < threads_ * kPanel ? min(threads_, tiles_) : 1),
+        tasks_(shares_panels() ? 1 : min(threads_, tiles_)),
         weights_(9 * sources_ * results_),
         patches_(runtime, tasks_, ceil_div(sources_, kChunk) * kPoints * kPatchPitch),
         partial_(runtime, tasks_ - 1, args.weight_grad ? weights_ : 0),
@@ -50,15 +50,19 @@ class Convolution {
         run_block(team, {mine.begin + some.begin, mine.begin + some.end}, patches_[task], weight_grad, block > 0);
       }
     });
-    parallel(runtime_, args_.weight_grad ? tasks_ : 1, [&](Index part) {
+    if (!args_.weight_grad) return;
+    parallel(runtime_, tasks_, [&](Index part) {
       const Range some = share(weights_, tasks_, part);
-      for (Index task = 1; task < tasks_ && args_.weight_grad; ++task) {
+      for (Index task = 1; task < tasks_; ++task) {
         for (Index i = some.begin; i < some.end; ++i) args_.weight_grad[i] += partial_[task - 1][i];
       }
     });
   }
 
  private:
+  // Tasks each transform all the weights and sum their own gradient of them. A team does both once, but needs panels.
+  bool shares_panels() const { return results_ >= threads_ * kPanel * (tiles_ < threads_ * kBlock ? 1 : 4); }
+
   // Where the pixels of a tile or of its patch start. Those beyond the image are `outside`.
   template <int Size, class T>
   struct Pixels {
