@@ -18,11 +18,10 @@ def run(folder, sanitizer, **variables):
 
 
 @pytest.mark.parametrize("sanitizer", ["thread", "address"])
-def test_every_launch_is_clean(build_folder, sanitizer):
+def test_every_launch_is_clean_and_the_race_check_can_fail(build_folder, sanitizer):
+    """One test, or a second worker would wait for the first one's build."""
     result = run(build_folder, sanitizer)
     assert result.returncode == 0, result.stderr
     assert set(result.stdout.splitlines()) == set(compiled_cuda.ROLES)
-
-
-def test_the_race_check_can_fail(build_folder):
-    assert "data race" in run(build_folder, "thread", FREQDG_UNORDERED="1").stderr
+    if sanitizer == "thread":
+        assert "data race" in run(build_folder, sanitizer, FREQDG_UNORDERED="1").stderr
