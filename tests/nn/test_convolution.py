@@ -17,8 +17,8 @@ def tiled(model):
 @pytest.mark.parametrize("bias", [True, False])
 @pytest.mark.parametrize("layout", [torch.channels_last, torch.contiguous_format], ids=str)
 def test_a_tiled_model_has_the_same_names_values_and_gradients(bias, layout, ran):
-    plain = nn.Sequential(nn.Conv2d(16, 32, 3, padding=1, bias=bias), nn.ELU(inplace=True)).to(memory_format=layout)
-    ours, x, grad = tiled(plain), torch.randn(2, 16, 7, 14, requires_grad=True), torch.randn(2, 32, 7, 14)
+    plain = nn.Sequential(nn.Conv2d(64, 32, 3, padding=1, bias=bias), nn.ELU(inplace=True)).to(memory_format=layout)
+    ours, x, grad = tiled(plain), torch.randn(8, 64, 7, 14, requires_grad=True), torch.randn(8, 32, 7, 14)
     results = [[out := m(x), *torch.autograd.grad(out, [x, *m.parameters()], grad)] for m in (ours, plain)]
     assert ran == [("convolution", "native"), ("convolution_backward", "native")]
     assert max(map(oracles.error, *results)) < 2e-5 and ours.state_dict().keys() == plain.state_dict().keys()
@@ -42,11 +42,13 @@ def test_other_convolutions_stay_torchs(other):
 
 
 def test_calls_that_the_kernel_does_not_suit_stay_torchs(ran):
-    plain, x = nn.Conv2d(16, 16, 3, padding=1), torch.randn(2, 16, 7, 7)
+    plain, x = nn.Conv2d(256, 256, 3, padding=1), torch.randn(8, 256, 7, 7)
     ours = tiled(plain)
-    for given in (x[..., :2, :2], x[0]):
+    for given in (x[..., :2, :2], x[:1], x[0]):
         assert torch.equal(ours(given), plain(given))
     for context in (torch.autocast("cpu"), freqdg.backend("reference"), freqdg.backend("triton")):
         with context:
             assert torch.equal(ours(x), plain(x))
-    assert torch.equal(ours.double()(x.double()), plain.double()(x.double())) and not ran
+    assert torch.equal(deepcopy(ours).double()(x.double()), plain.double()(x.double())) and not ran
+    ours(x)
+    assert ran == [("convolution", "native")]

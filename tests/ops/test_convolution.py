@@ -59,7 +59,7 @@ def test_a_nan_stays_in_the_tiles_that_it_touches(kernel):
     assert bad[1, 1:4, 5:8].all() and not bad[0].any() and not bad[1, 7:].any()
 
 
-def test_second_derivatives_are_the_direct_sums():
+def test_second_derivatives_are_the_direct_sums(kernel):
     inputs = [x.requires_grad_() for x in arguments(2, 7, 7, 16, 16)]
 
     def penalty(op, leaves):
@@ -76,20 +76,21 @@ def test_the_registered_op_passes_torchs_checks():
 
 
 @pytest.mark.parametrize(
-    ("sizes", "dtype", "backend", "reason"),
-    [
-        ((2, 7, 7, 16, 24), torch.float32, "native", "multiples of 16"),
-        ((2, 7, 7, 16, 16), torch.bfloat16, "native", "for float32 on a CPU"),
-        ((2, 7, 7, 16, 16), torch.float32, "triton", "for float32 on a CPU"),
-    ],
+    ("filters", "dtype", "reason"),
+    [(40, torch.float32, "multiples of 16"), (32, torch.float64, "no torch.float64 kernel")],
 )
-def test_what_the_kernel_cannot_serve_goes_to_torch_or_is_named(sizes, dtype, backend, reason, ran):
-    inputs = [x.to(dtype) for x in arguments(*sizes)]
-    with freqdg.backend(backend), pytest.raises(BackendError, match=reason):
+def test_what_the_kernel_cannot_serve_goes_to_torch_or_is_named(filters, dtype, reason, ran):
+    inputs = [x.to(dtype) for x in arguments(8, 14, 14, 32, filters)]
+    with freqdg.backend("native"), pytest.raises(BackendError, match=reason):
         convolution(*inputs)
-    with freqdg.backend("auto" if backend == "native" else "reference"):
-        oracles.assert_matches(convolution, oracles.convolution, inputs)
-    assert {name for _, name in ran} == {"reference"}
+    assert oracles.error(convolution(*inputs), oracles.convolution(*inputs)) < 1e-5
+    assert ran == [("convolution", "reference")]
+
+
+@pytest.mark.parametrize(("backend", "dtype"), [("native", torch.bfloat16), ("triton", torch.float32)])
+def test_there_is_no_other_kernel(backend, dtype):
+    with freqdg.backend(backend), pytest.raises(BackendError, match="for float32 on a CPU"):
+        convolution(*(x.to(dtype) for x in arguments(2, 7, 7, 16, 16)))
 
 
 def test_a_weight_of_other_channels_is_named():

@@ -5,13 +5,19 @@ from torch import Tensor
 
 from freqdg.ops.native import engine
 
-_TILES = (4, 7)
-_LEAST_SAVING = 2  # in products, to pay for the transforms
+# What it takes to pay for the transforms: a saving in products, and pairs of channels. For those of the weights, tiles.
+# For the call, products in the direct sum.
+_LEAST_SAVING, _LEAST_PAIRS, _LEAST_TILES, _LEAST_WORK = 2, 512, 4, 10**7
 
 
-def _products(x: Tensor, tile: int) -> int:
-    """For one image and one pair of channels."""
-    return -(-x.shape[1] // tile) * -(-x.shape[2] // tile) * (tile + 2) ** 2
+def _tiling(x: Tensor) -> tuple[int, int]:
+    """The side that needs fewer products, and its tiles in one image."""
+    small, large = ((side, -(-x.shape[1] // side) * -(-x.shape[2] // side)) for side in (4, 7))
+    return small if _products(*small) <= _products(*large) else large
+
+
+def _products(side: int, tiles: int) -> int:
+    return tiles * (side + 2) ** 2
 
 
 def declines(x: Tensor, weight: Tensor) -> str | None:
@@ -20,11 +26,14 @@ def declines(x: Tensor, weight: Tensor) -> str | None:
 
 
 def is_slow(x: Tensor, weight: Tensor) -> bool:
-    return _LEAST_SAVING * min(_products(x, tile) for tile in _TILES) > 9 * x.shape[1] * x.shape[2]
+    (batch, height, width, channels), (side, tiles) = x.shape, _tiling(x)
+    direct, pairs = 9 * height * width, channels * weight.shape[0]
+    is_small = pairs < _LEAST_PAIRS or batch * tiles < _LEAST_TILES or batch * pairs * direct < _LEAST_WORK
+    return is_small or _LEAST_SAVING * _products(side, tiles) > direct
 
 
 def _call(x: Tensor, grad: Tensor | None, weight: Tensor, *results: Tensor | None) -> None:
-    sizes = (*x.shape, len(weight), min(_TILES, key=lambda tile: _products(x, tile)))
+    sizes = (*x.shape, len(weight), _tiling(x)[0])
     engine.current().convolution(torch.get_num_threads(), *sizes, *engine.addresses(x, grad, weight, *results))
 
 
