@@ -57,7 +57,7 @@ def is_convolutional(backbone: str) -> bool:
 def speed_up_convolutions(module: nn.Module, backbone: str) -> None:
     """In place, for a module that is on its device. The outputs change only by rounding."""
     if is_convolutional(backbone):
-        module.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        module.to(memory_format=torch.channels_last)
         tile_convolutions(module)
 
 
