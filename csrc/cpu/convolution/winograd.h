@@ -66,7 +66,8 @@ class Winograd {
     unroll<To>([&](auto to) FREQDG_LAMBDA {
       out[to] = splat(-0.0f);  // which adding leaves exact, so the compiler drops it
       unroll<From>([&](auto from) FREQDG_LAMBDA {
-        constexpr int index = kForward ? to.value : from.value, j = kForward ? from.value : to.value;
+        constexpr int kTo = decltype(to)::value, kFrom = decltype(from)::value;
+        constexpr int index = kForward ? kTo : kFrom, j = kForward ? kFrom : kTo;
         constexpr bool paired = index > 0 && index < kFinite;
         constexpr float factor = weight(kForward ? From : To, paired ? (index - 1) | 1 : index, j);
         if constexpr (factor != 0 && (!paired || index % 2 != j % 2)) out[to] += factor * in[from];
