@@ -3,6 +3,7 @@
 import shutil
 
 from freqdg.ops import choice, clock, dispatch, probe, verdicts
+from freqdg.ops.native import convolution
 
 
 class Probed:
@@ -22,6 +23,7 @@ class Probed:
 
         monkeypatch.setenv("FREQDG_CACHE", str(folder))
         monkeypatch.setattr(dispatch, "_TRUSTS_CPU", False)
+        monkeypatch.setattr(convolution, "is_slow", lambda *_: True)  # on a GPU, backbones keep torch's
         monkeypatch.setattr(probe, "ELEMENTS", 1 << 10)
         monkeypatch.setattr(clock, "seconds", seconds)
         monkeypatch.setattr(probe.Comparer, "compare", counted)
