@@ -25,6 +25,6 @@ def tile_convolutions(model: nn.Module) -> None:
     """In place. Changing a layer's class, as `parametrize` does, keeps its weights' names and its hooks."""
     for layer in model.modules():
         if type(layer) is nn.Conv2d and all(getattr(layer, key) == value for key, value in _USUAL.items()):
-            fits = layer.padding_mode == "zeros" and layer.in_channels % 16 == layer.out_channels % 16 == 0
-            if fits and layer.weight.is_cpu:
+            fits = layer.in_channels % native.CHANNEL_STEP == layer.out_channels % native.CHANNEL_STEP == 0
+            if fits and layer.padding_mode == "zeros" and layer.weight.is_cpu:
                 layer.__class__ = TiledConv2d

@@ -68,16 +68,12 @@ def stored_spec(path: Path, record: dict[str, Any]) -> ModelSpec:
         return ModelSpec(**record["spec"] | {"bands": tuple(record["spec"]["bands"])})
 
 
-def load_model(run_dir: str | Path, device: torch.device | str = "cpu") -> Any:
-    """The selected model of a run folder (or its `model.safetensors`), in evaluation mode. It downloads nothing.
-
-    `model.classes` names the logits, and `model.preprocess(image)` makes an input from a path or a PIL image.
-    """
+def _loaded(run_dir: str | Path, device: torch.device | str) -> tuple[Any, ModelSpec]:
     tensors, record = read_tensors(path := model_path(run_dir))
     extension = record.get("extension")
     cause = f"{path} does not fit the model that {extension['method']} makes" if extension else f"{path} is damaged"
     with torch.random.fork_rng(devices=[]), blamed_on(cause):
-        model: Any = build_model(stored_spec(path, record), pretrained=False)
+        model: Any = build_model(spec := stored_spec(path, record), pretrained=False)
         if extension:
             method = known_method(extension["method"])
             model = method.extend(model, method.Settings.from_plain(extension["settings"]))
@@ -85,13 +81,21 @@ def load_model(run_dir: str | Path, device: torch.device | str = "cpu") -> Any:
     stored = record["preprocess"]
     model.classes = list(record["classes"])
     model.preprocess = Preprocess(stored["size"], tuple(stored["mean"]), tuple(stored["deviation"]))
-    return model.to(device).eval()
+    return model.to(device).eval(), spec
+
+
+def load_model(run_dir: str | Path, device: torch.device | str = "cpu") -> Any:
+    """The selected model of a run folder (or its `model.safetensors`), in evaluation mode. It downloads nothing.
+
+    `model.classes` names the logits, and `model.preprocess(image)` makes an input from a path or a PIL image.
+    """
+    return _loaded(run_dir, device)[0]
 
 
 def load_for_scoring(run_dir: str | Path, device: torch.device) -> Any:
     """`load_model`, with the convolutions that training scored it with."""
-    model, path = load_model(run_dir, device), model_path(run_dir)
-    speed_up_convolutions(model, stored_spec(path, read_tensors(path, prefixes=())[1]).backbone)
+    model, spec = _loaded(run_dir, device)
+    speed_up_convolutions(model, spec.backbone)
     return model
 
 

@@ -19,9 +19,10 @@ def one_round(monkeypatch):
 
 @pytest.mark.parametrize("name", NAMES)
 def test_every_op_is_checked_and_timed_at_the_given_shape(name, capsys):
-    assert main(["bench", name, "--shape", "2", "3", "40", "80", "--no-compile", "--json", "--device", "cpu"]) == 0
+    last = "80" if name == "convolution" else "70"  # its channels come in sixteens
+    assert main(["bench", name, "--shape", "2", "3", "40", last, "--no-compile", "--json", "--device", "cpu"]) == 0
     row = json.loads(capsys.readouterr().out)
-    assert "[2, 3, 40, 80]" in row["case"] and row["errors"]["freqdg"][0] < 1e-4
+    assert f"[2, 3, 40, {last}]" in row["case"] and row["errors"]["freqdg"][0] < 1e-4
     assert row["backend"] == ("" if name == "AmplitudeNoise" else "native")  # that one calls no op
     assert {"freqdg", "eager"} <= row["both"]["ms"].keys() == row["peak_mib"].keys()
 

@@ -5,8 +5,10 @@ import torch
 from torch import nn
 
 import freqdg
+from freqdg.cli import main
 from freqdg.nn.convolution import tile_convolutions
 from tests import oracles
+from tests.runs import train
 
 
 def tiled(model):
@@ -52,3 +54,10 @@ def test_calls_that_the_kernel_does_not_suit_stay_torchs(ran):
     assert torch.equal(deepcopy(ours).double()(x.double()), plain.double()(x.double())) and not ran
     ours(x)
     assert ran == [("convolution", "native")]
+
+
+def test_eval_and_predict_take_the_kernel(data, tmp_path, ran):
+    train(data, tmp_path, steps=2, evaluations=1)
+    for command in (["eval", str(tmp_path), "--data", str(data)], ["predict", str(tmp_path), str(data)]):
+        ran.clear()
+        assert main([*command, "--device", "cpu"]) == 0 and set(ran) == {("convolution", "native")}

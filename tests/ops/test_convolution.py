@@ -38,6 +38,14 @@ def test_values_and_gradients(kernel, threads, count, sizes, ran):
     assert ran == [("convolution", "native"), ("convolution_backward", "native")]
 
 
+def test_the_kernel_hands_no_work_to_torch(kernel):
+    inputs = [x.requires_grad_() for x in arguments(2, 7, 7, 16, 16)]
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        convolution(*inputs).sum().backward()
+    torchs = {event.name for event in profile.events() if event.name.startswith("aten::")}
+    assert torchs and not [name for name in torchs if "conv" in name or "mm" in name]
+
+
 @pytest.mark.parametrize("wanted", [0, 1])
 def test_each_gradient_alone(kernel, threads, wanted):
     threads(2)

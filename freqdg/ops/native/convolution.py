@@ -5,6 +5,7 @@ from torch import Tensor
 
 from freqdg.ops.native import engine
 
+CHANNEL_STEP = 16  # the widest vector
 # What it takes to pay for the transforms: a saving in products, and pairs of channels. For those of the weights, tiles.
 # For the call, products in the direct sum.
 _LEAST_SAVING, _LEAST_PAIRS, _LEAST_TILES, _LEAST_WORK = 2, 512, 4, 10**7
@@ -22,7 +23,8 @@ def _products(side: int, tiles: int) -> int:
 
 def declines(x: Tensor, weight: Tensor) -> str | None:
     counts = x.shape[3], weight.shape[0]
-    return f"it needs channels and filters in multiples of 16, not {counts}" if any(n % 16 for n in counts) else None
+    fits = all(count % CHANNEL_STEP == 0 for count in counts)
+    return None if fits else f"it needs channels and filters in multiples of {CHANNEL_STEP}, not {counts}"
 
 
 def is_slow(x: Tensor, weight: Tensor) -> bool:
