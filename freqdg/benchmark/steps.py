@@ -86,9 +86,10 @@ def measure_step(
 ) -> dict[str, Any]:
     first = load_config(recipe, settings)
     precision = fastest_precision(device) if first.precision == "auto" else first.precision
+    whole = {"precision": precision, "head_first": 0, "small_first": 0}
     calls: dict[str, Call] = {}
     for name, (variant, change) in _variants(first).items():
-        config = load_config(recipe, settings | {"precision": precision, "head_first": 0} | variant, [first.method])
+        config = load_config(recipe, settings | whole | variant, [first.method])
         method = build_method(config, Task(tuple("abcdefg"), tuple("xyz"), 10**6), with_weights=False)
         if change:
             for model in (method.model, *filter(None, [getattr(method, "teacher", None)])):

@@ -12,6 +12,7 @@ from freqdg.data.torch_datasets import read_datasets
 from freqdg.training import loop
 from freqdg.training.config import FROM_PYTHON, Config
 from freqdg.training.device import choose_device
+from freqdg.training.half_size import small_steps
 from freqdg.training.identity import acts
 from freqdg.training.plan import make_plan
 from freqdg.training.progress import say
@@ -55,10 +56,12 @@ def train_with(settings: dict[str, Any], recipe: str | None, out: Path | None, d
         if note := idle_note(config, recipe, settings):
             say(world, note)
         protocol = f"leaving out {', '.join(plan.targets)}" if plan.targets else "with no target"
+        count, size = small_steps(config, plan.task.steps)
+        small = f"the first {count} at {size}, " if count else ""
         say(
             world,
             f"{config.method} on {config.backbone}, {protocol}: {plan.task.steps} steps of {plan.batch_size} at "
-            f"{config.image_size} px, {plan.config.precision} on {world.device}, in {folder}",
+            f"{config.image_size} px, {small}{plan.config.precision} on {world.device}, in {folder}",
         )
         with torch.enable_grad():
             result = loop.train(plan, folder, world)

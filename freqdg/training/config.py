@@ -55,6 +55,7 @@ class Config(BaseModel):
     batch_size: Size | None = None
     domain_batch_size: Size | None = None
     image_size: Annotated[int, Field(ge=16, le=4096)] = 224
+    small_first: Fraction = 0.0
     flip: bool = True
     jitter: Annotated[float, Field(ge=0, le=0.5)] = 0.4
 

@@ -59,10 +59,12 @@ def build_optimiser(method: Method, groups: dict[Tensor, str]) -> torch.optim.Op
     return optimiser
 
 
-def rate_factor(config: Config, steps: int, step: int) -> float:
-    """What the rates are multiplied by at `step`, which counts from 0."""
+def rate_factor(config: Config, steps: int, step: int, start: int = 0) -> float:
+    """What a rate is multiplied by at `step`, which counts from 0, for a group that trains from `start` on."""
+    if step < start:
+        return 0
     warm = round(config.warmup * steps)
-    rise = min((step + 1) / warm, 1) if warm else 1
+    rise = min((step - start + 1) / warm, 1) if warm else 1
     if config.schedule == "cosine":
         return rise * (1 + math.cos(math.pi * max(step - warm, 0) / max(steps - warm, 1))) / 2
     return rise * 0.1 ** sum(step >= round(drop * steps) for drop in config.drops)

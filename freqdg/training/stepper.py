@@ -14,6 +14,7 @@ from freqdg.errors import UserError
 from freqdg.models.factory import speed_up_convolutions
 from freqdg.training import optimisation
 from freqdg.training.device import autocast
+from freqdg.training.half_size import HalfSize, small_steps
 from freqdg.training.methods import METHODS
 from freqdg.training.methods.base import Losses, Method
 from freqdg.training.world import World
@@ -50,17 +51,24 @@ class Stepper:
                     module.fused_attn = False  # type: ignore[assignment]
         self.groups = optimisation.groups_of(method)
         self.optimiser = optimisation.build_optimiser(method, self.groups)
-        self.rate_factor = partial(optimisation.rate_factor, config, steps)
-        self.schedule = LambdaLR(self.optimiser, self.rate_factor)
+        self.head_steps, self.body_trains = round(config.head_first * steps), True
+        self.rate_factor = partial(optimisation.rate_factor, config, steps, start=self.head_steps)  # the backbone's
+        self.schedule = self._schedule(0)
         self.scaler = torch.amp.GradScaler(world.device.type, enabled=config.precision == "float16")
         self.frozen_norms = _backbone_norms(method) if config.freeze_batch_norm else []
-        self.head_steps, self.body_trains = round(config.head_first * steps), True
+        self.small_steps, size = small_steps(config, steps)
+        self.half_size = HalfSize(method, size) if self.small_steps else None
         averages = config.average_from is not None
         self.average = AveragedModel(method.model, multi_avg_fn=_average, use_buffers=True).eval() if averages else None
         # DDP must be told if a parameter can go without a gradient. In a user's method that may vary from step to step.
         self.is_users = type(method) not in METHODS.values()  # its forward may also take gradients of its own
         self.some_unused = bool(self.head_steps) or self.is_users
         self.train_mode()
+
+    def _schedule(self, step: int) -> LambdaLR:
+        waits = (self.groups[group["params"][0]] in optimisation.BODY for group in self.optimiser.param_groups)
+        factors = [self.rate_factor if late else partial(self.rate_factor, start=0) for late in waits]
+        return LambdaLR(self.optimiser, factors, last_epoch=step - 1)  # type: ignore[arg-type]
 
     @cached_property
     def forward(self) -> Any:
@@ -88,6 +96,8 @@ class Stepper:
         """An eager forward that changes nothing. Bad settings fail here, and `auto` chooses before any tracing."""
         buffers = {name: x.clone() for name, x in self.method.named_buffers()}
         with torch.set_grad_enabled(self.world.size > 1 or self.is_users):
+            if self.half_size:
+                self._losses(self.method.eval(), self.half_size.shrunk(batch), 0)
             losses = self._losses(self.method.eval(), batch, 0)
         if not (isinstance(losses, dict) and "loss" in losses and all(_is_scalar(x) for x in losses.values())):
             raise UserError(f'{self.config.method}\'s forward must return a dict of scalar tensors, with "loss" in it')
@@ -107,7 +117,8 @@ class Stepper:
             for parameter, group in self.groups.items():
                 parameter.requires_grad_(self.body_trains or group not in optimisation.BODY)
         self.optimiser.zero_grad()
-        losses = self._losses(forward, batch, step / self.steps)
+        small = self.half_size if step < self.small_steps else None
+        losses = self._losses(forward, small.shrunk(batch) if small else batch, step / self.steps)
         report = dict(zip(losses, torch.stack([loss.detach().float() for loss in losses.values()]), strict=True))
         self.scaler.scale(losses["loss"]).backward()
         if config.clip_norm:
@@ -117,6 +128,8 @@ class Stepper:
         self.scaler.update()
         self.schedule.step()
         with torch.no_grad():
+            if small:
+                small.confine_masks()
             self.method.after_step(step)
             if self.average and step >= int(config.average_from * self.steps):
                 self.average.update_parameters(self.method.model)
@@ -134,7 +147,7 @@ class Stepper:
         for name, tensor in self._module_tensors().items():
             tensor.copy_(tensors[name])
         optimisation.restore_optimiser(self.optimiser, tensors)
-        self.schedule = LambdaLR(self.optimiser, self.rate_factor, last_epoch=step - 1)
+        self.schedule = self._schedule(step)
         self.scaler.load_state_dict(scaler)
 
 

@@ -40,6 +40,15 @@ def test_a_cosine_starts_where_the_warm_up_ends():
     assert factors == pytest.approx([0.5, 1, 1, (1 + math.sqrt(0.5)) / 2, 0.5, 0])
 
 
+def test_the_backbone_warms_up_when_it_joins_the_head():
+    stepper, rates = stepper_for(method="erm", learning_rate=1e-3, drops=[], warmup=0.2, head_first=0.3), []
+    head, body = stepper.model.get_classifier().weight, next(stepper.model.parameters())
+    for step in range(6):
+        rates.append([1e3 * options(stepper)[parameter][0] for parameter in (head, body)])
+        stepper.step(step, batch())
+    assert rates == [[0.5, 0], [1, 0], [1, 0], [1, 0.5], [1, 1], [1, 1]]
+
+
 def test_a_channels_last_update_is_plain_sgd():
     stepper = stepper_for(learning_rate=0.1)
     before = [p.detach().clone() for p in stepper.method.parameters()]
