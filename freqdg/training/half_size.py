@@ -29,7 +29,7 @@ class HalfSize:
             if isinstance(module, SpectralFilter):
                 raise UserError(f"small_first cannot act on {method.config.backbone}, which has a SpectralFilter")
             if isinstance(module, VisionTransformer):  # as if built with `dynamic_img_size`
-                module.dynamic_img_size, patches = True, module.patch_embed
+                module.dynamic_img_size, patches = True, module.patch_embed  # type: ignore[misc]
                 patches.strict_img_size, patches.flatten, patches.output_fmt = False, False, Format.NHWC
         with ExitStack() as stack, torch.no_grad(), blamed_on(refusal):
             for layer in method.model.modules():
