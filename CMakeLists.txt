@@ -62,9 +62,12 @@ if(FREQDG_CUDA)
   if(NOT DEFINED ENV{CUDAARCHS})
     set(CMAKE_CUDA_ARCHITECTURES 80-real 89-real 90)
   endif()
-  pybind11_add_module(_cuda NO_EXTRAS csrc/cuda/bindings.cpp csrc/cuda/kernels.cu csrc/cuda/bilinear.cu
-    csrc/shared/plan.cpp)
-  target_include_directories(_cuda PRIVATE csrc/cuda)
-  target_compile_options(_cuda PRIVATE $<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr --threads=0>)
-  set_target_properties(_cuda PROPERTIES CUDA_STANDARD 17 CUDA_RUNTIME_LIBRARY Static)
+  # Apart from the bindings: pip puts pybind11 in a new folder for each build, which would defeat a compiler cache.
+  add_library(kernels_cuda OBJECT csrc/cuda/kernels.cu csrc/cuda/bilinear.cu)
+  target_include_directories(kernels_cuda PUBLIC csrc/cuda)
+  target_compile_options(kernels_cuda PRIVATE --expt-relaxed-constexpr --threads=0)
+  pybind11_add_module(_cuda NO_EXTRAS csrc/cuda/bindings.cpp csrc/shared/plan.cpp)
+  target_link_libraries(_cuda PRIVATE kernels_cuda)
+  set_target_properties(kernels_cuda _cuda PROPERTIES
+    CUDA_STANDARD 17 CUDA_VISIBILITY_PRESET hidden CUDA_RUNTIME_LIBRARY Static)
 endif()
