@@ -81,6 +81,13 @@ def stages(out: Path, scratch: Path, rehearse: bool) -> list[Stage]:
     ]
 
 
+def import_path(scratch: Path) -> str:
+    """Not the whole checkout: its `kernels` would hide Hugging Face's package, whose hook setuptools loads."""
+    for name in ("bench", "tests"):
+        (scratch / name).symlink_to(ROOT / name)
+    return os.pathsep.join([str(_SITE), str(scratch), *filter(None, [os.environ.get("PYTHONPATH")])])
+
+
 def _architecture() -> str:
     """The GPU's, such as "90", or nothing. Building for it alone saves time."""
     code = "import torch; print(*torch.cuda.get_device_capability(), sep='')"
@@ -126,14 +133,13 @@ def main() -> int:
         wanted.add("build")
         shutil.rmtree(_SITE, ignore_errors=True)
     out.mkdir(parents=True, exist_ok=True)
-    paths = [str(_SITE), str(ROOT), *filter(None, [os.environ.get("PYTHONPATH")])]
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join(paths), "PYTHONUNBUFFERED": "1"}
+    environment = os.environ | {"PYTHONUNBUFFERED": "1"}
     environment |= {"FREQDG_NATIVE": "1", "FREQDG_CUDA": "1", "CUDAARCHS": architecture, "FREQDG_TEST_LIVE": "1"}
     environment |= {"CUDA_VISIBLE_DEVICES": ""} if args.rehearse else {}
     log, seconds = out / "gpu-check.log", 60 * (args.minutes or (60 if args.rehearse else MINUTES))
     with tempfile.TemporaryDirectory() as scratch:
         chosen = [stage for stage in stages(out, Path(scratch), args.rehearse) if stage.name in wanted]
-        outcomes = run_stages(chosen, seconds, log, environment)
+        outcomes = run_stages(chosen, seconds, log, environment | {"PYTHONPATH": import_path(Path(scratch))})
     if outcomes.get("build") == OK:
         _STAMP.write_text(digest)
     summary, passed = report(chosen, outcomes)

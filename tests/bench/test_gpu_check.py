@@ -61,6 +61,15 @@ def test_it_carries_on_past_a_failure_and_says_what_was_cut_off_and_left_out(tmp
     assert gpu_check.report(plan, outcomes) == (summary, False)
 
 
+def test_the_stages_see_the_benchmarks_and_tests_but_the_checkout_hides_no_installed_package(tmp_path, monkeypatch):
+    (tmp_path / "installed").mkdir()
+    (tmp_path / "installed" / "kernels.py").write_text("theirs = True")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path / "installed"))
+    code = f"import bench, kernels, tests.bench; assert kernels.theirs and str(bench.ROOT) == {str(ROOT)!r}"
+    stage, path = Stage("imports", 1, [[sys.executable, "-P", "-c", code]]), gpu_check.import_path(tmp_path)
+    assert run_stages([stage], 60, tmp_path / "log", os.environ | {"PYTHONPATH": path}) == {"imports": OK}
+
+
 def test_only_the_last_benchmark_stages_may_be_cut_off():
     verdicts = {stage.name: gpu_check.report(PLAN, {stage.name: CUT_OFF})[1] for stage in PLAN}
     assert verdicts == {name: name.startswith("bench") for name in verdicts}
